@@ -1,0 +1,116 @@
+//! The caller's side of a function: pack the arguments, and say how the answers are joined.
+
+use proc_macro2::TokenStream;
+use quote::{format_ident, quote, quote_spanned};
+use syn::ext::IdentExt;
+use syn::spanned::Spanned;
+
+use super::{local, wire};
+use crate::model::{Argument, Collect, Dispatch, Execute, Function};
+
+/// What the caller gets.
+pub fn output(Function { signature, options }: &Function) -> TokenStream {
+    let value = &signature.value;
+    match (&options.output, options.execute(), options.collect()) {
+        (Some(output), ..) => quote::ToTokens::to_token_stream(&output.value),
+        (None, Execute::All, Collect::None) => quote!(::std::vec::Vec<#value>),
+        _ => quote!(#value),
+    }
+}
+
+/// The trailing arguments of `call` and `launch`.
+pub fn parts(function: &Function, name: &str, index: usize) -> TokenStream {
+    let Function { signature, options } = function;
+    let id = index as u16;
+    let role = match &options.group {
+        Some(role) => quote!(::core::option::Option::Some(#role)),
+        None => quote!(::core::option::Option::None),
+    };
+    let audience = match (options.execute(), options.collect()) {
+        (Execute::First, _) => quote!(FirstRuns),
+        (Execute::All, Collect::First) => quote!(FirstAnswers),
+        (Execute::All, _) => quote!(All),
+    };
+    let (retry, skip_empty) = (options.retry.is_some(), options.skip_empty.is_some());
+    let arguments = match options.dispatch() {
+        Dispatch::All => same_arguments(&signature.arguments),
+        Dispatch::Slice => sliced_arguments(function),
+        Dispatch::Custom(path) => custom_arguments(&signature.arguments, path),
+    };
+    let (result, collect) = (wire(&signature.value), collector(function));
+    quote! {
+        &::rankwise::__private::FunctionSpec {
+            name: #name,
+            id: ::rankwise::__private::FunctionId(#id),
+            role: #role,
+            audience: ::rankwise::__private::Audience::#audience,
+            retry: #retry,
+            skip_empty: #skip_empty,
+        },
+        #arguments, #result, #collect
+    }
+}
+
+/// A `Result` of the payload of `values`, which stand for `arguments`.
+fn pack(arguments: &[Argument], values: impl Iterator<Item = syn::Ident>) -> TokenStream {
+    let packed = arguments.iter().zip(values).map(|(argument, value)| {
+        let (name, wire) = (argument.name.unraw().to_string(), wire(&argument.ty));
+        quote!(.put(#name, #wire, &#value)?)
+    });
+    quote!(::rankwise::__private::Packer::default() #(#packed)* .finish())
+}
+
+pub fn same_arguments(arguments: &[Argument]) -> TokenStream {
+    let pack = pack(arguments, arguments.iter().map(|argument| argument.name.clone()));
+    quote!(::rankwise::__private::Arguments::same(move || #pack))
+}
+
+fn custom_arguments(arguments: &[Argument], path: &syn::Path) -> TokenStream {
+    let names = arguments.iter().map(|argument| &argument.name);
+    let types = arguments.iter().map(|argument| &argument.ty);
+    let own: Vec<_> = (0..arguments.len()).map(|index| local(&format!("own_{index}"))).collect();
+    let pack = pack(arguments, own.iter().cloned());
+    let tuple = quote!((#(#types,)*));
+    quote! {
+        ::rankwise::__private::Arguments::custom::<#tuple>((#(#names,)*), #path, |(#(#own,)*)| #pack)
+    }
+}
+
+fn sliced_arguments(Function { signature, options }: &Function) -> TokenStream {
+    let tags: Vec<_> = (0..signature.arguments.len()).map(|index| local(&format!("tag_{index}"))).collect();
+    let probes = signature.arguments.iter().map(|Argument { ty, whole, .. }| match whole {
+        Some(_) => quote!(::rankwise::__private::Whole),
+        None => quote!((&&&::rankwise::__private::Probe::<#ty>::NEW).tag()),
+    });
+    let columns = signature.arguments.iter().zip(&tags).map(|(Argument { name, ty, .. }, tag)| {
+        let (text, wire) = (name.unraw().to_string(), wire(ty));
+        let column = format_ident!("column", span = ty.span());
+        quote!(#tag.#column(#text, #wire, #name))
+    });
+    let span = options.dispatch.as_ref().map_or_else(proc_macro2::Span::call_site, |chosen| chosen.span);
+    let any = syn::Ident::new("any", proc_macro2::Span::mixed_site().located_at(span));
+    quote!({
+        #(let #tags = #probes;)*
+        let #any = ::rankwise::__private::Whole #(.or(#tags))*;
+        ::rankwise::__private::Arguments::sliced(#any, ::std::vec![#(#columns),*])
+    })
+}
+
+fn collector(function: &Function) -> TokenStream {
+    let Function { signature, options } = function;
+    let value = &signature.value;
+    let span = value.span();
+    match (options.execute(), options.collect()) {
+        (Execute::First, _) | (_, Collect::First) => quote!(::rankwise::__private::collect::first),
+        (_, Collect::None) => quote!(::rankwise::__private::collect::all),
+        (_, Collect::Flatten) => quote_spanned!(span=> ::rankwise::__private::collect::flatten::<#value>),
+        (_, Collect::Mean) => quote_spanned!(span=> ::rankwise::__private::collect::mean::<#value>),
+        (_, Collect::Sum) => {
+            quote_spanned!(span=> (&&::rankwise::__private::Probe::<#value>::NEW).adder().of::<#value>())
+        }
+        (_, Collect::Custom(path)) => {
+            let (answers, output) = (local("answers"), output(function));
+            quote!(|#answers| ::rankwise::__private::collect::custom::<#value, #output>(#answers, #path))
+        }
+    }
+}

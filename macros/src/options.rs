@@ -1,0 +1,145 @@
+//! Reads what stands between an attribute's parentheses.
+
+use proc_macro2::{Span, TokenStream};
+use quote::ToTokens;
+use syn::meta::ParseNestedMeta;
+use syn::parse::Parser;
+use syn::spanned::Spanned;
+use syn::{Error, LitStr, Path, Result, Token};
+
+use crate::model::{Chosen, Collect, Dispatch, Execute, Options};
+
+const FUNCTION_OPTIONS: &[&str] =
+    &["dispatch", "execute", "collect", "output", "group", "skip_empty", "retry"];
+
+/// The roles of `#[worker(group = …)]`.
+pub fn roles(tokens: TokenStream) -> Result<Vec<LitStr>> {
+    let mut roles = None;
+    let parser = syn::meta::parser(|meta| {
+        if !meta.path.is_ident("group") {
+            return Err(unknown(
+                "option",
+                &meta.path.to_token_stream().to_string(),
+                meta.path.span(),
+                &["group"],
+            ));
+        }
+        let input = value(&meta, "group = \"sampler\"")?;
+        if !input.peek(syn::token::Bracket) {
+            return once(&meta, &mut roles, vec![role(input)?]);
+        }
+        let list;
+        let brackets = syn::bracketed!(list in input);
+        let listed: Vec<LitStr> = list.parse_terminated(role, Token![,])?.into_iter().collect();
+        if listed.is_empty() {
+            return Err(Error::new(brackets.span.join(), "name at least one role, or leave `group` out"));
+        }
+        for (index, role) in listed.iter().enumerate() {
+            if listed[..index].iter().any(|earlier| earlier.value() == role.value()) {
+                return Err(Error::new(role.span(), "this role is listed twice; remove one"));
+            }
+        }
+        once(&meta, &mut roles, listed)
+    });
+    parser.parse2(tokens)?;
+    Ok(roles.unwrap_or_default())
+}
+
+/// The options of `#[function(…)]`.
+pub fn function(tokens: TokenStream) -> Result<Options> {
+    let mut options = Options::default();
+    let parser = syn::meta::parser(|meta| match meta.path.to_token_stream().to_string().as_str() {
+        "group" => once(&meta, &mut options.group, role(value(&meta, "group = \"sampler\"")?)?),
+        "dispatch" => {
+            let modes = [("all", Dispatch::All), ("slice", Dispatch::Slice)];
+            once(&meta, &mut options.dispatch, mode(&meta, "dispatch", modes, Some(Dispatch::Custom))?)
+        }
+        "execute" => {
+            let modes = [("all", Execute::All), ("first", Execute::First)];
+            once(&meta, &mut options.execute, mode(&meta, "execute", modes, None)?)
+        }
+        "collect" => {
+            let modes = [
+                ("none", Collect::None),
+                ("flatten", Collect::Flatten),
+                ("first", Collect::First),
+                ("sum", Collect::Sum),
+                ("mean", Collect::Mean),
+            ];
+            once(&meta, &mut options.collect, mode(&meta, "collect", modes, Some(Collect::Custom))?)
+        }
+        "output" => {
+            let value = value(&meta, "output = Summary")?.parse()?;
+            once(&meta, &mut options.output, Chosen { value, span: meta.path.span() })
+        }
+        "skip_empty" => flag(&meta, &mut options.skip_empty),
+        "retry" => flag(&meta, &mut options.retry),
+        other => Err(unknown("option", other, meta.path.span(), FUNCTION_OPTIONS)),
+    });
+    parser.parse2(tokens)?;
+    Ok(options)
+}
+
+fn value<'a>(meta: &ParseNestedMeta<'a>, example: &str) -> Result<syn::parse::ParseStream<'a>> {
+    meta.value()
+        .map_err(|_| Error::new(meta.path.span(), format!("this option needs a value, as in `{example}`")))
+}
+
+fn role(input: syn::parse::ParseStream<'_>) -> Result<LitStr> {
+    let span = input.span();
+    let role = input.parse::<LitStr>().ok().filter(|role| !role.value().is_empty());
+    role.ok_or_else(|| Error::new(span, "expected a role's name in quotes, as in `\"sampler\"`"))
+}
+
+fn once<T>(meta: &ParseNestedMeta<'_>, slot: &mut Option<T>, value: T) -> Result<()> {
+    match slot.replace(value) {
+        Some(_) => Err(Error::new(meta.path.span(), "this option is given twice; remove one")),
+        None => Ok(()),
+    }
+}
+
+fn flag(meta: &ParseNestedMeta<'_>, slot: &mut Option<Span>) -> Result<()> {
+    if meta.input.peek(Token![=]) {
+        return Err(Error::new(
+            meta.path.span(),
+            "this option takes no value; write its name alone, or leave it out",
+        ));
+    }
+    once(meta, slot, meta.path.span())
+}
+
+fn mode<T, const N: usize>(
+    meta: &ParseNestedMeta<'_>,
+    option: &str,
+    modes: [(&str, T); N],
+    custom: Option<fn(Path) -> T>,
+) -> Result<Chosen<T>> {
+    let names = modes.each_ref().map(|(name, _)| *name);
+    let input = value(meta, &format!("{option} = \"{}\"", names[1]))?;
+    let span = input.span();
+    if let Ok(text) = input.parse::<LitStr>() {
+        let known = modes.into_iter().find(|(name, _)| *name == text.value());
+        let unknown = || unknown(&format!("`{option}` mode"), &text.value(), span, &names);
+        return known.map(|(_, value)| Chosen { value, span }).ok_or_else(unknown);
+    }
+    let path = input.parse::<Path>().ok();
+    if let Some(name) = names.iter().find(|name| path.as_ref().is_some_and(|path| path.is_ident(name))) {
+        let fix = if custom.is_some() {
+            format!(", or `self::{name}` for a function of yours")
+        } else {
+            String::new()
+        };
+        return Err(Error::new(span, format!("write `{option} = \"{name}\"`, in quotes{fix}")));
+    }
+    let chosen = custom.zip(path).map(|(custom, path)| Chosen { value: custom(path), span });
+    chosen.ok_or_else(|| Error::new(span, format!("expected one of `\"{}\"`", names.join("\"`, `\""))))
+}
+
+fn unknown(what: &str, found: &str, span: Span, known: &[&str]) -> Error {
+    let nearest = known.iter().min_by_key(|name| strsim::damerau_levenshtein(name, found));
+    let fix = match nearest.filter(|name| strsim::damerau_levenshtein(name, found) <= 2) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None => format!("the choices are `{}`", known.join("`, `")),
+    };
+    Error::new(span, format!("unknown {what} `{found}`; {fix}"))
+}

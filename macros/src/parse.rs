@@ -1,0 +1,212 @@
+//! Turns the user's items into the model, and takes our own attributes off them.
+
+use proc_macro2::TokenStream;
+use quote::format_ident;
+use syn::spanned::Spanned;
+use syn::{
+    Attribute, Error, FnArg, GenericArgument, ImplItem, LitStr, Meta, Pat, PathArguments, Result, Type,
+};
+
+use crate::model::{Argument, Checkpoint, Function, Signature, Worker};
+use crate::{options, validate};
+
+/// The roles of a `#[worker]` that stands on the struct.
+pub fn type_roles(options: TokenStream, generics: &syn::Generics) -> Result<Vec<LitStr>> {
+    validate::no_generics(generics, "a worker")?;
+    options::roles(options)
+}
+
+/// One method's attributes of ours.
+struct Marks {
+    method: Vec<Attribute>,
+    /// One entry for each parameter.
+    whole: Vec<Option<Attribute>>,
+}
+
+pub fn worker(options: TokenStream, block: &mut syn::ItemImpl) -> Result<Worker> {
+    // All marks come off before the first error can return, since the compiler would report each one left.
+    let methods: Vec<(Marks, &syn::ImplItemFn)> = (block.items.iter_mut())
+        .filter_map(|item| if let ImplItem::Fn(method) = item { Some(method) } else { None })
+        .map(|method| {
+            let ours =
+                |attr: &mut Attribute| ["function", "snapshot", "restore"].iter().any(|name| is(attr, name));
+            let marks = Marks {
+                method: method.attrs.extract_if(.., ours).collect(),
+                whole: take_whole(&mut method.sig),
+            };
+            (marks, &*method)
+        })
+        .collect();
+
+    let roles = options::roles(options)?;
+    validate::no_generics(&block.generics, "a worker")?;
+    if let Some((_, path, _)) = &block.trait_ {
+        return Err(Error::new_spanned(
+            path,
+            "`#[worker]` goes on the struct's own impl block, not on a trait's",
+        ));
+    }
+    let name = last_segment(&block.self_ty).filter(|segment| segment.arguments.is_none());
+    let name =
+        name.ok_or_else(|| Error::new_spanned(&block.self_ty, "a worker is a struct without generics"))?;
+
+    let (mut constructor, mut functions, mut snapshot, mut restore) = (None, Vec::new(), None, None);
+    for (marks, method) in methods {
+        let read = || signature(&method.sig, &method.attrs, &marks.whole);
+        match &marks.method[..] {
+            [_, extra, ..] => {
+                return Err(Error::new_spanned(extra, "a method takes one mark; remove this one"));
+            }
+            [mark] if method.sig.ident == "new" => {
+                return Err(Error::new_spanned(
+                    mark,
+                    "`new` is the constructor and runs on spawn; remove this mark",
+                ));
+            }
+            [] if method.sig.ident == "new" => constructor = Some(read()?),
+            [] => {
+                if let Some(whole) = marks.whole.iter().flatten().next() {
+                    return Err(Error::new_spanned(
+                        whole,
+                        "`#[whole]` needs `#[function(dispatch = \"slice\")]`",
+                    ));
+                }
+            }
+            [mark] if is(mark, "function") => {
+                functions
+                    .push(Function { options: options::function(mark_options(mark)?)?, signature: read()? });
+            }
+            [mark] => {
+                mark.meta
+                    .require_path_only()
+                    .map_err(|_| Error::new_spanned(mark, "this mark takes no options"))?;
+                let slot = if is(mark, "snapshot") { &mut snapshot } else { &mut restore };
+                if slot.replace(read()?).is_some() {
+                    return Err(Error::new_spanned(mark, "only one method can have this mark; remove one"));
+                }
+            }
+        }
+    }
+    let checkpoint = checkpoint(snapshot, restore)?;
+    let ty = (*block.self_ty).clone();
+    let worker = Worker { name: name.ident.clone(), ty, roles, constructor, functions, checkpoint };
+    validate::worker(&worker)?;
+    Ok(worker)
+}
+
+fn checkpoint(snapshot: Option<Signature>, restore: Option<Signature>) -> Result<Option<Checkpoint>> {
+    let (lonely, message) = match (snapshot, restore) {
+        (Some(snapshot), Some(restore)) => return Ok(Some(Checkpoint { snapshot, restore })),
+        (None, None) => return Ok(None),
+        (Some(snapshot), None) => (snapshot, "nothing takes this state back; add a `#[restore]` method"),
+        (None, Some(restore)) => (restore, "nothing saves a state for this; add a `#[snapshot]` method"),
+    };
+    Err(Error::new(lonely.name.span(), message))
+}
+
+pub fn free_function(options: TokenStream, item: &mut syn::ItemFn) -> Result<Function> {
+    let whole = take_whole(&mut item.sig);
+    if let Some(receiver) = item.sig.receiver() {
+        return Err(Error::new_spanned(receiver, "this is a method; put `#[worker]` on its impl block"));
+    }
+    let function = Function {
+        options: options::function(options)?,
+        signature: signature(&item.sig, &item.attrs, &whole)?,
+    };
+    validate::function(&function)?;
+    Ok(function)
+}
+
+fn is(attr: &Attribute, name: &str) -> bool {
+    let segments: Vec<_> = attr.path().segments.iter().map(|segment| &segment.ident).collect();
+    matches!(segments[..], [last] if last == name)
+        || matches!(segments[..], [first, last] if first == "rankwise" && last == name)
+}
+
+fn mark_options(mark: &Attribute) -> Result<TokenStream> {
+    match &mark.meta {
+        Meta::Path(_) => Ok(TokenStream::new()),
+        other => Ok(other.require_list()?.tokens.clone()),
+    }
+}
+
+fn take_whole(signature: &mut syn::Signature) -> Vec<Option<Attribute>> {
+    let take = |input: &mut FnArg| match input {
+        FnArg::Typed(typed) => typed.attrs.extract_if(.., |attr| is(attr, "whole")).last(),
+        FnArg::Receiver(_) => None,
+    };
+    signature.inputs.iter_mut().map(take).collect()
+}
+
+/// Sees through the invisible groups that `macro_rules!` puts around a type.
+fn bare(ty: &Type) -> &Type {
+    match ty {
+        Type::Group(group) => bare(&group.elem),
+        Type::Paren(paren) => bare(&paren.elem),
+        other => other,
+    }
+}
+
+fn last_segment(ty: &Type) -> Option<&syn::PathSegment> {
+    if let Type::Path(path) = bare(ty) { path.path.segments.last() } else { None }
+}
+
+fn is_context(ty: &Type) -> bool {
+    matches!(bare(ty), Type::Reference(reference) if last_segment(&reference.elem).is_some_and(|last| last.ident == "Context"))
+}
+
+fn signature(sig: &syn::Signature, attrs: &[Attribute], whole: &[Option<Attribute>]) -> Result<Signature> {
+    validate::callable(sig)?;
+    let mut takes_context = false;
+    let mut arguments = Vec::new();
+    for (input, whole) in sig.inputs.iter().zip(whole) {
+        let FnArg::Typed(typed) = input else { continue };
+        if is_context(&typed.ty) {
+            if takes_context || !arguments.is_empty() {
+                return Err(Error::new_spanned(
+                    typed,
+                    "`&Context` must come before the arguments; move it first",
+                ));
+            }
+            takes_context = true;
+            continue;
+        }
+        let name = match &*typed.pat {
+            Pat::Ident(pattern) => pattern.ident.clone(),
+            _ => format_ident!("argument_{}", arguments.len() + 1),
+        };
+        arguments.push(Argument {
+            name,
+            ty: (*typed.ty).clone(),
+            whole: whole.as_ref().map(|attr| attr.path().span()),
+        });
+    }
+    let (value, fallible) = match &sig.output {
+        syn::ReturnType::Default => (syn::parse_quote!(()), false),
+        syn::ReturnType::Type(_, ty) => without_result(ty),
+    };
+    let named = |name: &str| attrs.iter().filter(|attr| attr.path().is_ident(name)).cloned().collect();
+    Ok(Signature {
+        name: sig.ident.clone(),
+        takes_self: sig.receiver().is_some(),
+        takes_context,
+        is_async: sig.asyncness.is_some(),
+        arguments,
+        value,
+        fallible,
+        docs: named("doc"),
+        cfgs: named("cfg"),
+    })
+}
+
+fn without_result(ty: &Type) -> (Type, bool) {
+    let Some(result) = last_segment(ty).filter(|last| last.ident == "Result") else {
+        return (ty.clone(), false);
+    };
+    if let PathArguments::AngleBracketed(generics) = &result.arguments
+        && let Some(GenericArgument::Type(value)) = generics.args.first()
+    {
+        return (value.clone(), true);
+    }
+    (syn::parse_quote!(<#ty as ::rankwise::__private::Fallible>::Value), true)
+}

@@ -1,0 +1,142 @@
+//! Refuses what makes no sense, on the user's own token and with the fix.
+
+use proc_macro2::Span;
+use syn::visit::Visit;
+use syn::{Error, Result, Type};
+
+use crate::model::{Checkpoint, Collect, Dispatch, Execute, Function, Signature, Worker};
+
+fn refuse(span: Option<Span>, message: &str) -> Result<()> {
+    span.map_or(Ok(()), |span| Err(Error::new(span, message)))
+}
+
+pub fn no_generics(generics: &syn::Generics, what: &str) -> Result<()> {
+    if generics.params.is_empty() {
+        return Ok(());
+    }
+    let message =
+        format!("{what} cannot be generic, because another process must find it; use concrete types");
+    Err(Error::new_spanned(&generics.params, message))
+}
+
+pub fn callable(signature: &syn::Signature) -> Result<()> {
+    no_generics(&signature.generics, "a worker's function")?;
+    refuse(
+        signature.unsafety.map(|token| token.span),
+        "a worker's function cannot be `unsafe`; move that inside",
+    )?;
+    match signature.receiver() {
+        Some(receiver) if !matches!(*receiver.ty, Type::Reference(_)) => {
+            Err(Error::new_spanned(receiver, "the object outlives each call; take `&self` or `&mut self`"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Finds the first part of a type that cannot cross to another process.
+struct Unsendable(Result<()>);
+
+impl Visit<'_> for Unsendable {
+    fn visit_type(&mut self, ty: &Type) {
+        let message = match ty {
+            Type::Reference(_) => {
+                "a reference cannot go to another process; use an owned type, like `String` or `Vec<T>`"
+            }
+            Type::ImplTrait(_) => "`impl Trait` cannot go to another process; name the type",
+            Type::Path(path) if path.path.segments.first().is_some_and(|first| first.ident == "Self") => {
+                "`Self` would mean the handle on the caller's side; name the type"
+            }
+            _ => return syn::visit::visit_type(self, ty),
+        };
+        if self.0.is_ok() {
+            self.0 = Err(Error::new_spanned(ty, message));
+        }
+    }
+}
+
+fn sendable<'a>(types: impl IntoIterator<Item = &'a Type>) -> Result<()> {
+    let mut search = Unsendable(Ok(()));
+    types.into_iter().for_each(|ty| search.visit_type(ty));
+    search.0
+}
+
+fn arguments(signature: &Signature, sliced: bool) -> Result<()> {
+    sendable(signature.arguments.iter().map(|argument| &argument.ty))?;
+    let whole = signature.arguments.iter().find_map(|argument| argument.whole).filter(|_| !sliced);
+    refuse(
+        whole,
+        "nothing is cut here, so `#[whole]` has no effect; remove it, or use `dispatch = \"slice\"`",
+    )
+}
+
+pub fn function(Function { signature, options }: &Function) -> Result<()> {
+    let sliced = matches!(options.dispatch(), Dispatch::Slice);
+    arguments(signature, sliced)?;
+    sendable([&signature.value])?;
+    let dispatch = options.dispatch.as_ref().map(|chosen| chosen.span);
+    let collect = options.collect.as_ref().map(|chosen| chosen.span);
+    if options.execute() != Execute::All {
+        refuse(
+            dispatch.filter(|_| !matches!(options.dispatch(), Dispatch::All)),
+            "only one rank runs, with whole arguments; remove `dispatch`, or use `execute = \"all\"`",
+        )?;
+        refuse(
+            collect.filter(|_| !matches!(options.collect(), Collect::None | Collect::First)),
+            "only one rank runs, so there is nothing to collect; remove `collect`, or use `execute = \"all\"`",
+        )?;
+    }
+    refuse(
+        dispatch.filter(|_| sliced && signature.arguments.iter().all(|argument| argument.whole.is_some())),
+        "there is no argument to cut; add one that implements `Split`, like `Vec<T>`, or use `dispatch = \"all\"`",
+    )?;
+    refuse(options.skip_empty.filter(|_| !sliced), "`skip_empty` needs `dispatch = \"slice\"`")?;
+    refuse(
+        options
+            .output
+            .as_ref()
+            .map(|chosen| chosen.span)
+            .filter(|_| !matches!(options.collect(), Collect::Custom(_))),
+        "`output` names what your own collect function returns; add `collect = path::to::function`, or remove it",
+    )
+}
+
+fn checkpoint(Checkpoint { snapshot, restore }: &Checkpoint) -> Result<()> {
+    refuse(
+        (!snapshot.takes_self || !snapshot.arguments.is_empty()).then(|| snapshot.name.span()),
+        "a `#[snapshot]` method takes `&self` and no arguments, and returns the state",
+    )?;
+    refuse(
+        (!restore.takes_self || restore.arguments.len() != 1).then(|| restore.name.span()),
+        "a `#[restore]` method takes `&mut self` and one argument, the state",
+    )?;
+    sendable([&snapshot.value])?;
+    arguments(restore, false)
+}
+
+pub fn worker(worker: &Worker) -> Result<()> {
+    if let Some(new) = &worker.constructor {
+        refuse(
+            new.takes_self.then(|| new.name.span()),
+            "`new` is the constructor, so it cannot take `self`",
+        )?;
+        arguments(new, false)?;
+    }
+    for marked in &worker.functions {
+        let name = &marked.signature.name;
+        refuse(
+            (name == "spawn" || name == "spawn_in").then(|| name.span()),
+            "the handle uses this name to start the workers; rename the function",
+        )?;
+        function(marked)?;
+        if let Some(role) = &marked.options.group
+            && !worker.roles.is_empty()
+            && worker.roles.iter().all(|known| known.value() != role.value())
+        {
+            return Err(Error::new(
+                role.span(),
+                "the worker has no such role; add it to `#[worker(group = […])]`",
+            ));
+        }
+    }
+    worker.checkpoint.as_ref().map_or(Ok(()), checkpoint)
+}

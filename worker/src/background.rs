@@ -1,0 +1,99 @@
+//! The framework's own threads. They outlive every cluster and owe nothing to the user's runtime.
+
+use std::io;
+
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Handle};
+
+/// A single-threaded runtime on a thread of its own, started on first use.
+pub struct Background {
+    name: &'static str,
+    handle: Mutex<Option<Handle>>,
+}
+
+/// Runs actors, links and heartbeats. Nothing on it blocks or copies bulk data.
+pub static CONTROL: Background = Background { name: "rankwise-ctl", handle: Mutex::new(None) };
+
+/// Moves arguments and results, so that they never delay a heartbeat.
+pub static DATA: Background = Background { name: "rankwise-data", handle: Mutex::new(None) };
+
+impl Background {
+    /// The runtime's handle.
+    ///
+    /// # Errors
+    /// When the process is out of threads or descriptors.
+    pub fn handle(&self) -> io::Result<Handle> {
+        let mut slot = self.handle.lock();
+        if let Some(handle) = &*slot {
+            return Ok(handle.clone());
+        }
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let handle = runtime.handle().clone();
+        std::thread::Builder::new().name(self.name.to_owned()).spawn(move || {
+            // ractor logs every closed session and slow ping; that is no news to the user's subscriber.
+            let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
+            runtime.block_on(std::future::pending::<()>());
+        })?;
+        Ok(slot.insert(handle).clone())
+    }
+
+    /// Runs `work` here, for a caller on any runtime. It finishes even if the caller stops waiting.
+    ///
+    /// # Errors
+    /// When the thread cannot start, or `work` panics.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> io::Result<T> {
+        self.handle()?.spawn(work).await.map_err(io::Error::other)
+    }
+
+    /// As [`Self::run`], but blocks the calling thread, which may be inside another runtime.
+    ///
+    /// # Errors
+    /// When the thread cannot start, or `work` panics.
+    pub fn wait<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> io::Result<T> {
+        // Only a mutex and a condition variable: exit handlers call this after thread-locals are gone.
+        struct Sent<T>(std::sync::Arc<(std::sync::Mutex<Option<Option<T>>>, std::sync::Condvar)>, Option<T>);
+        impl<T> Drop for Sent<T> {
+            fn drop(&mut self) {
+                if let Ok(mut slot) = self.0.0.lock() {
+                    *slot = Some(self.1.take());
+                }
+                self.0.1.notify_one();
+            }
+        }
+        let shared = std::sync::Arc::new((std::sync::Mutex::new(None), std::sync::Condvar::new()));
+        let sent = Sent(shared.clone(), None);
+        self.handle()?.spawn(async move {
+            let mut sent = sent;
+            sent.1 = Some(work.await);
+        });
+        let slot = shared.0.lock().and_then(|slot| shared.1.wait_while(slot, |slot| slot.is_none()));
+        slot.ok()
+            .and_then(|mut slot| slot.take().flatten())
+            .ok_or_else(|| io::Error::other("a task panicked"))
+    }
+}
+
+/// Aborts a task when dropped.
+#[derive(Debug)]
+pub struct Task(tokio::task::AbortHandle);
+
+impl Task {
+    /// Spawns `work` on the current runtime.
+    pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self::spawn_on(&Handle::current(), work)
+    }
+
+    /// Spawns `work` on `runtime`.
+    pub fn spawn_on(runtime: &Handle, work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(runtime.spawn(work).abort_handle())
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}

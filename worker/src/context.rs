@@ -1,0 +1,143 @@
+//! What user code knows about the rank that it runs on.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::ids::CallId;
+use crate::lane::LaneMemory;
+use crate::protocol::{GroupIdentity, Identity, Seat};
+
+/// The `seed` of a config that names none.
+pub const DEFAULT_SEED: u64 = 42;
+
+/// What all objects in one worker process share.
+pub(crate) struct Rank {
+    pub identity: Identity,
+    /// Absent in a solo context.
+    pub lane: Option<Arc<LaneMemory>>,
+    pub stopping: AtomicBool,
+}
+
+/// What all contexts of one object share.
+pub(crate) struct Scope {
+    pub rank: Arc<Rank>,
+    /// Absent in a solo context, which plays every role.
+    pub roles: Option<Vec<String>>,
+    pub dropped: AtomicBool,
+}
+
+/// A rank's place in its group. `new` and any function may take `ctx: &Context` first.
+///
+/// Each call has a context of its own. The one given to `new` lives as long as the object, so a
+/// background thread can keep a clone.
+#[derive(Clone)]
+pub struct Context {
+    scope: Arc<Scope>,
+    call: Option<CallId>,
+}
+
+impl Context {
+    pub(crate) fn new(scope: Arc<Scope>, call: Option<CallId>) -> Self {
+        Self { scope, call }
+    }
+
+    /// A world of one CPU rank that plays every role, for using a worker in this process.
+    pub fn solo() -> Self {
+        let group = GroupIdentity {
+            name: "solo".to_owned(),
+            world_size: 1,
+            restart_count: 0,
+            seed: DEFAULT_SEED,
+            max_message: u64::MAX,
+            driver_args: own_args(),
+        };
+        let identity =
+            Identity { group, seat: Seat { rank: 0, local_rank: 0, node_rank: 0, device_index: None } };
+        let rank = Arc::new(Rank { identity, lane: None, stopping: AtomicBool::new(false) });
+        Self::new(Arc::new(Scope { rank, roles: None, dropped: AtomicBool::new(false) }), None)
+    }
+
+    fn identity(&self) -> &Identity {
+        &self.scope.rank.identity
+    }
+
+    /// This rank's number in its device group, from 0.
+    pub fn rank(&self) -> usize {
+        self.identity().seat.rank
+    }
+
+    /// How many ranks the device group has.
+    pub fn world_size(&self) -> usize {
+        self.identity().group.world_size
+    }
+
+    /// This rank's position among the group's ranks on its node, whatever `LOCAL_RANK` says.
+    pub fn local_rank(&self) -> usize {
+        self.identity().seat.local_rank
+    }
+
+    /// This node's position among the group's nodes.
+    pub fn node_rank(&self) -> usize {
+        self.identity().seat.node_rank
+    }
+
+    /// How often the device group has been restarted.
+    pub fn restart_count(&self) -> usize {
+        self.identity().group.restart_count
+    }
+
+    /// The ordinal under which this process sees the rank's first device. `None` on a CPU rank.
+    pub fn device_index(&self) -> Option<usize> {
+        self.identity().seat.device_index
+    }
+
+    /// The config's `seed`, which is equal on all ranks.
+    pub fn seed(&self) -> u64 {
+        self.identity().group.seed
+    }
+
+    /// A seed that differs from rank to rank, and is the same in every run with this `seed`.
+    pub fn rank_seed(&self) -> u64 {
+        // SplitMix64: unlike `seed + rank`, runs with neighbouring seeds share no streams.
+        let mut mixed =
+            self.seed().wrapping_add((self.rank() as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        mixed = (mixed ^ (mixed >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ (mixed >> 31)
+    }
+
+    /// Whether this object plays `role` in this device group.
+    pub fn has_role(&self, role: &str) -> bool {
+        self.scope.roles.as_ref().is_none_or(|roles| roles.iter().any(|own| own == role))
+    }
+
+    /// The driver's command line, with the program's name first. A worker's own is the framework's.
+    pub fn driver_args(&self) -> &[String] {
+        &self.identity().group.driver_args
+    }
+
+    /// Whether the work should end early: the call was dropped, timed out or failed on another rank, or the
+    /// object is being stopped. It may turn true at a different moment on each rank.
+    pub fn is_cancelled(&self) -> bool {
+        let rank = &self.scope.rank;
+        rank.stopping.load(Ordering::Relaxed)
+            || self.scope.dropped.load(Ordering::Relaxed)
+            || self.call.zip(rank.lane.as_ref()).is_some_and(|(call, lane)| lane.is_cancelled(call))
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context")
+            .field("group", &self.identity().group.name)
+            .field("rank", &self.rank())
+            .field("world_size", &self.world_size())
+            .finish_non_exhaustive()
+    }
+}
+
+/// This process's command line.
+pub fn own_args() -> Vec<String> {
+    std::env::args_os().map(|arg| arg.to_string_lossy().into_owned()).collect()
+}

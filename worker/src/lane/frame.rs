@@ -1,0 +1,68 @@
+//! A frame is a prefix with two lengths, a header of ours, and a user's payload.
+
+use std::io;
+
+use crate::codec::Payload;
+
+/// Headers hold ids and failure messages, which are cut well below this.
+const MAX_HEADER: usize = 16 << 20;
+
+/// A whole frame.
+#[derive(Debug)]
+pub struct Frame<H> {
+    /// The framework's part.
+    pub header: H,
+    /// The user's part.
+    pub payload: Payload,
+}
+
+/// The lengths that open a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Prefix {
+    /// The header's length.
+    pub header: usize,
+    /// The payload's length.
+    pub payload: usize,
+}
+
+impl Prefix {
+    /// The encoded length.
+    pub const LEN: usize = 12;
+
+    /// The prefix and `header`, encoded into `into`, for a payload of `payload` bytes.
+    ///
+    /// # Errors
+    /// When the header cannot be encoded.
+    pub fn write<H: serde::Serialize>(header: &H, payload: usize, into: &mut Vec<u8>) -> io::Result<()> {
+        let start = into.len();
+        into.extend_from_slice(&[0; 4]);
+        into.extend_from_slice(&(payload as u64).to_le_bytes());
+        rmp_serde::encode::write(into, header).map_err(io::Error::other)?;
+        let length = u32::try_from(into.len() - start - Self::LEN).map_err(io::Error::other)?;
+        into[start..start + 4].copy_from_slice(&length.to_le_bytes());
+        Ok(())
+    }
+
+    /// Reads a prefix.
+    ///
+    /// # Errors
+    /// When a length is beyond its limit.
+    pub fn read(bytes: &[u8; Self::LEN], max_payload: u64) -> io::Result<Self> {
+        let [a, b, c, d, payload @ ..] = *bytes;
+        let (header, payload) = (u32::from_le_bytes([a, b, c, d]) as usize, u64::from_le_bytes(payload));
+        match usize::try_from(payload) {
+            Ok(len) if header <= MAX_HEADER && payload <= max_payload => Ok(Self { header, payload: len }),
+            _ => Err(io::Error::new(io::ErrorKind::InvalidData, "a frame is longer than the limit")),
+        }
+    }
+
+    /// Room for the payload.
+    ///
+    /// # Errors
+    /// When there is not that much memory.
+    pub fn allocate(self) -> io::Result<Vec<u8>> {
+        let mut payload = Vec::new();
+        payload.try_reserve_exact(self.payload).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        Ok(payload)
+    }
+}
