@@ -1,1 +1,5 @@
-fn main() {}
+//! The `rankwise` command.
+
+fn main() -> std::process::ExitCode {
+    rankwise::__private::cli()
+}

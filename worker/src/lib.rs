@@ -12,6 +12,7 @@ pub mod handover;
 pub mod ids;
 pub mod lane;
 pub mod link;
+pub mod net;
 pub mod process;
 pub mod protocol;
 pub mod registry;

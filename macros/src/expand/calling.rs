@@ -106,7 +106,7 @@ fn collector(function: &Function) -> TokenStream {
         (_, Collect::Flatten) => quote_spanned!(span=> ::rankwise::__private::collect::flatten::<#value>),
         (_, Collect::Mean) => quote_spanned!(span=> ::rankwise::__private::collect::mean::<#value>),
         (_, Collect::Sum) => {
-            quote_spanned!(span=> (&&::rankwise::__private::Probe::<#value>::NEW).adder().of::<#value>())
+            quote_spanned!(span=> (&&&::rankwise::__private::Probe::<#value>::NEW).adder().of::<#value>())
         }
         (_, Collect::Custom(path)) => {
             let (answers, output) = (local("answers"), output(function));

@@ -47,6 +47,11 @@ impl Payload {
         self.bytes.len() as u64
     }
 
+    /// Whether both are clones of one payload.
+    pub fn is_same(&self, other: &Self) -> bool {
+        std::ptr::eq(&raw const self.bytes[..], &raw const other.bytes[..])
+    }
+
     /// The encoded values.
     pub fn bytes(&self) -> &Bytes {
         &self.bytes

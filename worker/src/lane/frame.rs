@@ -2,7 +2,12 @@
 
 use std::io;
 
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
 use crate::codec::Payload;
+
+/// Between pieces of a long payload, other groups' streams get a turn.
+const PIECE: usize = 64 << 10;
 
 /// Headers hold ids and failure messages, which are cut well below this.
 const MAX_HEADER: usize = 16 << 20;
@@ -64,5 +69,49 @@ impl Prefix {
         let mut payload = Vec::new();
         payload.try_reserve_exact(self.payload).map_err(|_| io::ErrorKind::OutOfMemory)?;
         Ok(payload)
+    }
+}
+
+impl<H: serde::de::DeserializeOwned> Frame<H> {
+    /// Reads a frame from a stream.
+    ///
+    /// # Errors
+    /// When the stream ends or holds something else.
+    pub async fn read(stream: &mut (impl AsyncRead + Unpin), max_payload: u64) -> io::Result<Self> {
+        let mut prefix = [0; Prefix::LEN];
+        stream.read_exact(&mut prefix).await?;
+        let prefix = Prefix::read(&prefix, max_payload)?;
+        let mut header = vec![0; prefix.header];
+        stream.read_exact(&mut header).await?;
+        let mut payload = prefix.allocate()?;
+        let mut rest = stream.take(prefix.payload as u64);
+        while payload.len() < prefix.payload {
+            if rest.read_buf(&mut payload).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            if rest.limit() > 0 {
+                tokio::task::yield_now().await;
+            }
+        }
+        Ok(Self { header: crate::codec::decode_message(&header)?, payload: payload.into() })
+    }
+}
+
+impl<H: serde::Serialize> Frame<H> {
+    /// Writes the frame to a stream, without flushing it.
+    ///
+    /// # Errors
+    /// When the stream fails.
+    pub async fn write(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        let mut head = Vec::with_capacity(64);
+        Prefix::write(&self.header, self.payload.bytes().len(), &mut head)?;
+        stream.write_all(&head).await?;
+        for (index, piece) in self.payload.bytes().chunks(PIECE).enumerate() {
+            if index > 0 {
+                tokio::task::yield_now().await;
+            }
+            stream.write_all(piece).await?;
+        }
+        Ok(())
     }
 }

@@ -164,6 +164,24 @@ impl Lane {
         Ok(())
     }
 
+    /// As [`Self::send`], for an end whose backlog is moved on by a task at the doorbell.
+    ///
+    /// # Errors
+    /// When the header cannot be encoded.
+    pub fn send_and_await_room<H: Serialize>(&mut self, header: &H, payload: &Payload) -> io::Result<()> {
+        self.send(header, payload)?;
+        while !self.await_room() {
+            self.flush();
+        }
+        Ok(())
+    }
+
+    /// Moves the backlog on, and asks for the doorbell. Returns false if there is more to do already.
+    pub fn settle(&mut self) -> bool {
+        self.flush();
+        self.await_room() & self.await_bytes()
+    }
+
     /// Writes as much of the backlog as fits. Returns whether none is left.
     pub fn flush(&mut self) -> bool {
         let before = self.outgoing.written;

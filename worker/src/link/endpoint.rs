@@ -58,6 +58,8 @@ impl ractor::Message for Packet {
 pub(super) enum Arrival {
     Message(Vec<u8>),
     Pong,
+    /// From this end's own sender.
+    Watch(std::time::Duration),
 }
 
 struct Route {
@@ -104,6 +106,12 @@ impl Registration {
         if let Some(route) = ROUTES.lock().get_mut(&self.0) {
             route.wire = Arc::downgrade(wire);
             (0..std::mem::take(&mut route.early_flushes)).for_each(|_| wire.cast(Content::Flushed));
+        }
+    }
+
+    pub fn deliver(&self, arrival: Arrival) {
+        if let Some(route) = ROUTES.lock().get(&self.0) {
+            let _ = route.arrivals.send(arrival);
         }
     }
 

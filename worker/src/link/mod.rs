@@ -125,6 +125,11 @@ impl<Out: Serialize> Sender<Out> {
         let _ = delivered.await;
     }
 
+    /// Ends the link within `limit` of the peer falling silent. ractor_cluster alone never would.
+    pub fn watch(&self, limit: Duration) {
+        self.wire.registration.deliver(Arrival::Watch(limit));
+    }
+
     /// Ends the link now, in both directions.
     pub fn close(&self) {
         self.wire.session.sever();
@@ -140,6 +145,14 @@ struct Pulse {
 
 impl Pulse {
     const BEATS_PER_LIMIT: u32 = 10;
+
+    fn new(limit: Duration) -> Self {
+        let period =
+            (limit / Self::BEATS_PER_LIMIT).clamp(Duration::from_millis(1), Duration::from_secs(1 << 30));
+        let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self { ticks, limit, missed: 0 }
+    }
 }
 
 /// The receiving half of a link.
@@ -151,15 +164,6 @@ pub struct Inbox<In> {
 }
 
 impl<In: DeserializeOwned + 'static> Inbox<In> {
-    /// Ends the link within `limit` of the peer falling silent. ractor_cluster alone never would.
-    pub fn watch(mut self, limit: Duration) -> Self {
-        let period = (limit / Pulse::BEATS_PER_LIMIT).max(Duration::from_millis(1));
-        let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        self.pulse = Some(Pulse { ticks, limit, missed: 0 });
-        self
-    }
-
     /// The next message. Safe to cancel.
     ///
     /// # Errors
@@ -187,6 +191,7 @@ impl<In: DeserializeOwned + 'static> Inbox<In> {
             match arrival {
                 None => break Closed::Hangup,
                 Some(Arrival::Pong) => {}
+                Some(Arrival::Watch(limit)) => self.pulse = Some(Pulse::new(limit)),
                 Some(Arrival::Message(bytes)) => match decode_message(&bytes) {
                     Ok(message) => return Ok(message),
                     Err(error) => break Closed::Garbled(error.to_string()),
@@ -249,11 +254,12 @@ mod tests {
         let closed = CONTROL.wait(async move {
             let (left, mut near) = tokio::io::duplex(4096);
             let (mut far, right) = tokio::io::duplex(4096);
-            let ((_sender, inbox), _server) = tokio::select! {
+            let ((sender, mut inbox), _server) = tokio::select! {
                 ends = pair(left, right) => ends,
                 _ = tokio::io::copy_bidirectional(&mut near, &mut far) => unreachable!("both ends are open"),
             };
-            inbox.watch(limit).recv().await
+            sender.watch(limit);
+            inbox.recv().await
         });
         assert_eq!(closed.unwrap(), Err(Closed::Silent(limit)));
     }

@@ -1,0 +1,241 @@
+//! The actor that owns a node's jobs and processes.
+
+use std::collections::{HashMap, VecDeque};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ractor::{Actor, ActorProcessingErr, ActorRef};
+use rankwise_worker::background::Task;
+use rankwise_worker::link::{Closed, Inbox, Sender};
+use rankwise_worker::protocol::StopMode;
+use rustix::process::{Pid, getpid};
+use tokio::sync::oneshot;
+
+use super::launch::{Host, Launch};
+use super::output::{RunFolder, Window};
+use super::protocol::{Answer, Ask, FromAgent, JobSpec, LaunchId, Question, ToAgent};
+use super::relay::Lanes;
+use super::worker::WorkerEvent;
+use crate::head::protocol::JobId;
+use crate::placement::NodeId;
+use crate::process::ladder::{Ladder, ORPHAN_GRACE, STEP};
+use crate::process::tree::{self, Family};
+
+/// An evicted job's driver may still be dialling. This many are remembered, and turned away.
+const REMEMBERED_EVICTIONS: usize = 4096;
+
+pub(super) type LaunchKey = (JobId, LaunchId);
+
+pub(super) struct Arrival {
+    pub spec: JobSpec,
+    pub executable: PathBuf,
+    /// Keeps a cached executable from being pruned.
+    pub pin: Option<std::fs::File>,
+    pub driver: Sender<FromAgent>,
+    pub inbox: Inbox<ToAgent>,
+}
+
+pub(super) enum Message {
+    Joined(NodeId, String),
+    Arrived(Box<Arrival>),
+    FromDriver(JobId, Result<ToAgent, Closed>),
+    Claim(LaunchKey, oneshot::Sender<Lanes>),
+    Worker(LaunchKey, usize, WorkerEvent),
+    /// Ends one job's processes, or every job's, and answers when they are gone.
+    Evict(Option<JobId>, oneshot::Sender<()>),
+    /// A child has ended, or a ladder needs a step.
+    Sweep,
+    Leave(i32),
+}
+
+impl ractor::Message for Message {}
+
+struct Job {
+    host: Arc<Host>,
+    _listening: Task,
+    _pin: Option<std::fs::File>,
+}
+
+pub(super) struct Agent;
+
+pub(super) struct State {
+    membership: Option<(NodeId, String)>,
+    jobs: HashMap<JobId, Job>,
+    launches: HashMap<LaunchKey, Launch>,
+    evicted: VecDeque<JobId>,
+    evictions: Vec<(Option<JobId>, oneshot::Sender<()>)>,
+    /// For what dead workers left behind.
+    strays: Option<Ladder>,
+    next_sweep: Option<Task>,
+    exit: Option<oneshot::Sender<i32>>,
+    leaving: Option<i32>,
+}
+
+impl Actor for Agent {
+    type Msg = Message;
+    type State = State;
+    type Arguments = oneshot::Sender<i32>;
+
+    async fn pre_start(
+        &self,
+        _: ActorRef<Message>,
+        exit: Self::Arguments,
+    ) -> Result<State, ActorProcessingErr> {
+        Ok(State {
+            membership: None,
+            jobs: HashMap::new(),
+            launches: HashMap::new(),
+            evicted: VecDeque::new(),
+            evictions: Vec::new(),
+            strays: None,
+            next_sweep: None,
+            exit: Some(exit),
+            leaving: None,
+        })
+    }
+
+    async fn handle(
+        &self,
+        myself: ActorRef<Message>,
+        message: Message,
+        state: &mut State,
+    ) -> Result<(), ActorProcessingErr> {
+        match message {
+            Message::Joined(node, name) => state.membership = Some((node, name)),
+            Message::Arrived(arrival) => state.welcome(*arrival, &myself),
+            Message::FromDriver(job, Ok(ToAgent::Shown(bytes))) => {
+                state.jobs.get(&job).inspect(|job| job.host.window.shown(bytes));
+                return Ok(());
+            }
+            Message::FromDriver(job, Ok(ToAgent::Ask(question, launch, ask))) => {
+                state.answer((job, launch), question, ask).await
+            }
+            Message::FromDriver(job, Err(_)) => state.evict(Some(job)),
+            Message::Claim(key, claim) => {
+                if let Some(lanes) = state.launches.get_mut(&key).and_then(Launch::claim_lanes) {
+                    let _ = claim.send(lanes);
+                }
+            }
+            Message::Worker(key, rank, event) => {
+                if let Some(launch) = state.launches.get_mut(&key) {
+                    launch.hear(rank, event);
+                }
+            }
+            Message::Evict(job, cleared) => {
+                state.evict(job);
+                state.evictions.push((job, cleared));
+            }
+            Message::Sweep => state.next_sweep = None,
+            Message::Leave(status) => {
+                state.evict(None);
+                state.leaving = Some(status);
+            }
+        }
+        state.sweep(&myself);
+        Ok(())
+    }
+}
+
+impl State {
+    fn welcome(
+        &mut self,
+        Arrival { spec, executable, pin, driver, inbox }: Arrival,
+        myself: &ActorRef<Message>,
+    ) {
+        let job = spec.job;
+        // A reservation made under an earlier head or membership may since have gone to someone else.
+        let Some((_, node)) =
+            self.membership.clone().filter(|(node, _)| *node == spec.node && !self.evicted.contains(&job))
+        else {
+            return;
+        };
+        let logs = RunFolder::create(&spec.logs).inspect_err(|cause| {
+            driver.send(&FromAgent::Warning(format!(
+                "node {node} keeps no log files: {cause}; set `log_dir` to a folder that it can write"
+            )));
+        });
+        let host = Host {
+            spec,
+            node,
+            executable,
+            driver,
+            window: Window::default(),
+            logs: logs.ok(),
+            agent: myself.clone(),
+        };
+        let listening = inbox.forward(myself.clone(), move |message| Message::FromDriver(job, message));
+        self.jobs.insert(job, Job { host: Arc::new(host), _listening: listening, _pin: pin });
+    }
+
+    async fn answer(&mut self, key: LaunchKey, question: Question, ask: Ask) {
+        let Some(host) = self.jobs.get(&key.0).map(|job| job.host.clone()) else { return };
+        if !self.launches.contains_key(&key) && matches!(ask, Ask::LastOutput(_) | Ask::Inject(..)) {
+            return host
+                .driver
+                .send(&FromAgent::Answer(question, Answer::Refused("the rank is not running".to_owned())));
+        }
+        self.launches.entry(key).or_insert_with(|| Launch::new(key, host)).answer(question, ask).await;
+    }
+
+    fn evict(&mut self, only: Option<JobId>) {
+        match only {
+            Some(job) if !self.evicted.contains(&job) => self.evicted.push_back(job),
+            Some(_) => {}
+            None => self.membership = None,
+        }
+        if self.evicted.len() > REMEMBERED_EVICTIONS {
+            self.evicted.pop_front();
+        }
+        let is_meant = |job: &JobId| only.is_none_or(|only| only == *job);
+        for (_, job) in self.jobs.extract_if(|job, _| is_meant(job)) {
+            job.host.driver.close();
+            job.host.window.close();
+        }
+        for (_, launch) in self.launches.iter_mut().filter(|((job, _), _)| is_meant(job)) {
+            launch.begin_stop(StopMode::Abandon, launch.shutdown_grace().min(ORPHAN_GRACE));
+        }
+    }
+
+    /// Reaps, sends the signals that are due, and answers whoever waits for processes to be gone.
+    fn sweep(&mut self, myself: &ActorRef<Message>) {
+        let now = Instant::now();
+        let (ended, any_left) = tree::reap();
+        for &(pid, status) in &ended {
+            self.launches.values_mut().any(|launch| launch.reaped(pid, status));
+        }
+        // Workers adopt their own descendants, so any other child of ours was left by a dead worker.
+        if !ended.is_empty() || self.strays.is_some() {
+            let workers: std::collections::HashSet<Pid> =
+                self.launches.values().flat_map(Launch::pids).collect();
+            let family = any_left.then(Family::look);
+            let mut strays = family.as_ref().map_or(Vec::new(), |family| family.children(getpid()));
+            strays.retain(|pid| !workers.contains(pid));
+            self.strays =
+                (!strays.is_empty()).then(|| self.strays.unwrap_or(Ladder::new(now, Duration::ZERO)));
+            if let Some((family, signal)) =
+                family.zip(self.strays.as_mut().and_then(|ladder| ladder.step(now)))
+            {
+                family.signal(strays, signal);
+            }
+        }
+        let no_strays = self.strays.is_none();
+        self.launches.retain(|_, launch| !launch.step(now, no_strays));
+
+        let is_clear =
+            |job: Option<JobId>| self.launches.keys().all(|(of, _)| job.is_some_and(|job| job != *of));
+        for (_, cleared) in self.evictions.extract_if(.., |(job, _)| is_clear(*job)) {
+            let _ = cleared.send(());
+        }
+        if let Some(status) = self.leaving.filter(|_| no_strays && self.launches.is_empty()) {
+            let _ = self.exit.take().map(|exit| exit.send(status));
+        }
+        if self.next_sweep.is_none() && (!no_strays || self.launches.values().any(Launch::is_stopping)) {
+            let myself = myself.clone();
+            self.next_sweep = Some(Task::spawn(async move {
+                tokio::time::sleep(STEP).await;
+                let _ = myself.cast(Message::Sweep);
+            }));
+        }
+    }
+}

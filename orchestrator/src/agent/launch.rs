@@ -1,0 +1,219 @@
+//! The processes of one start of one device group, on this node.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ractor::ActorRef;
+use rankwise_worker::link::Sender;
+use rankwise_worker::protocol::{StopMode, ToWorker};
+use rustix::process::{Pid, Signal, WaitStatus};
+
+use super::actor::{LaunchKey, Message};
+use super::output::{RunFolder, Window};
+use super::port::PortLease;
+use super::protocol::{Answer, Ask, Ending, Fault, FromAgent, JobSpec, LaunchSpec, Question, RankEnded};
+use super::relay::Lanes;
+use super::worker::{Worker, WorkerEvent};
+use crate::inventory::oom_kills;
+use crate::process::ladder::Ladder;
+use crate::process::tree::Family;
+
+/// What all of a job's launches on this node share.
+pub(super) struct Host {
+    pub spec: JobSpec,
+    pub node: String,
+    pub executable: PathBuf,
+    pub driver: Sender<FromAgent>,
+    pub window: Window,
+    pub logs: Option<RunFolder>,
+    pub agent: ActorRef<Message>,
+}
+
+struct Stopping {
+    mode: StopMode,
+    ladder: Ladder,
+    overdue: Vec<usize>,
+    questions: Vec<Question>,
+    /// Whether the processes are gone, and their last output is being read.
+    is_finishing: bool,
+}
+
+pub(super) struct Launch {
+    key: LaunchKey,
+    host: Arc<Host>,
+    workers: BTreeMap<usize, Worker>,
+    lanes: Option<Lanes>,
+    port: Option<PortLease>,
+    oom_kills: Option<u64>,
+    stopping: Option<Stopping>,
+}
+
+impl Launch {
+    pub fn new(key: LaunchKey, host: Arc<Host>) -> Self {
+        Self { key, host, workers: BTreeMap::new(), lanes: None, port: None, oom_kills: None, stopping: None }
+    }
+
+    pub fn shutdown_grace(&self) -> Duration {
+        self.host.spec.shutdown_grace
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.is_some()
+    }
+
+    pub fn pids(&self) -> impl Iterator<Item = Pid> {
+        self.workers.values().filter_map(|worker| worker.pid)
+    }
+
+    pub fn claim_lanes(&mut self) -> Option<Lanes> {
+        self.lanes.take()
+    }
+
+    pub async fn answer(&mut self, question: Question, ask: Ask) {
+        let not_running = || "the rank is not running".to_owned();
+        let answer = match ask {
+            Ask::Port => PortLease::take().map(|lease| Answer::Port(self.port.insert(lease).port())),
+            Ask::Start(spec) => self.start(*spec).await,
+            Ask::Inject(rank, fault) => {
+                let signal = match fault {
+                    Fault::Kill => Signal::KILL,
+                    Fault::Freeze => Signal::STOP,
+                    Fault::Thaw => Signal::CONT,
+                };
+                let pid = self.workers.get(&rank).and_then(|worker| worker.pid);
+                pid.and_then(|pid| rustix::process::kill_process(pid, signal).ok())
+                    .map(|()| Answer::Injected)
+                    .ok_or_else(not_running)
+            }
+            Ask::LastOutput(rank) => match self.workers.get(&rank) {
+                Some(worker) => {
+                    return worker
+                        .output
+                        .with_last_lines(move |lines| FromAgent::Answer(question, Answer::LastOutput(lines)));
+                }
+                None => Err(not_running()),
+            },
+            Ask::Stop(mode, grace) => return self.stop(mode, grace).questions.push(question),
+        };
+        self.host.driver.send(&FromAgent::Answer(question, answer.unwrap_or_else(Answer::Refused)));
+    }
+
+    async fn start(&mut self, spec: LaunchSpec) -> Result<Answer, String> {
+        self.oom_kills = oom_kills();
+        let mut lanes = Lanes { ends: Vec::new(), max_payload: spec.group.max_message };
+        for setup in &spec.ranks {
+            let rank = setup.seat.rank;
+            let (worker, lane) = Worker::start(&self.host, self.key, &spec, setup)
+                .map_err(|cause| format!("rank {rank} {cause}"))?;
+            self.workers.insert(rank, worker);
+            lanes.ends.push((rank, lane));
+            // Starting hundreds takes a while, and heartbeats are answered on this thread.
+            tokio::task::yield_now().await;
+        }
+        self.lanes = Some(lanes);
+        Ok(Answer::Started(self.workers.iter().map(|(&rank, worker)| (rank, worker.place.clone())).collect()))
+    }
+
+    /// Asks the workers to end, and starts or shortens their ladder.
+    pub fn begin_stop(&mut self, mode: StopMode, grace: Duration) {
+        self.stop(mode, grace);
+    }
+
+    fn stop(&mut self, mode: StopMode, grace: Duration) -> &mut Stopping {
+        self.workers
+            .values()
+            .filter_map(|worker| worker.link.as_ref())
+            .for_each(|link| link.send(&ToWorker::Stop(mode)));
+        self.lanes = None;
+        let now = Instant::now();
+        let fresh = Stopping {
+            mode,
+            ladder: Ladder::new(now, grace),
+            overdue: vec![],
+            questions: vec![],
+            is_finishing: false,
+        };
+        let stopping = self.stopping.get_or_insert(fresh);
+        stopping.ladder.hasten(now, grace);
+        if mode == StopMode::Abandon {
+            stopping.mode = mode;
+        }
+        stopping
+    }
+
+    pub fn hear(&mut self, rank: usize, event: WorkerEvent) {
+        let Some(worker) = self.workers.get_mut(&rank) else { return };
+        match event {
+            WorkerEvent::Linked(link) => {
+                self.stopping.iter().for_each(|stopping| link.send(&ToWorker::Stop(stopping.mode)));
+                worker.link = Some(link);
+            }
+            WorkerEvent::Unresponsive(ending) => {
+                Family::look().signal(worker.pid.into_iter().collect(), Signal::KILL);
+                self.report(rank, ending);
+            }
+            WorkerEvent::OutputEnded => worker.has_output = false,
+        }
+    }
+
+    /// Returns whether `pid` was one of this launch's.
+    pub fn reaped(&mut self, pid: Pid, status: WaitStatus) -> bool {
+        let Some((&rank, worker)) = self.workers.iter_mut().find(|(_, worker)| worker.pid == Some(pid))
+        else {
+            return false;
+        };
+        worker.forget_process();
+        let ending = match status.terminating_signal() {
+            _ if self.stopping.as_ref().is_some_and(|stopping| stopping.ladder.is_forcing()) => {
+                Ending::Overdue
+            }
+            Some(libc::SIGKILL) if oom_kills() > self.oom_kills => Ending::OutOfMemory,
+            Some(signal) => Ending::Signalled(signal),
+            None => Ending::Exited(status.exit_status().unwrap_or(-1)),
+        };
+        self.report(rank, ending);
+        true
+    }
+
+    /// Only a rank's first ending is its cause.
+    fn report(&mut self, rank: usize, ending: Ending) {
+        let launch = self.key.1;
+        if let Some(worker) = self.workers.get_mut(&rank).filter(|worker| !worker.is_reported) {
+            worker.is_reported = true;
+            let place = worker.place.clone();
+            worker.output.with_last_lines(move |output| {
+                FromAgent::Ended(launch, RankEnded { rank, ending, place, output })
+            });
+        }
+    }
+
+    /// Moves a stop along. Returns true when nothing of the launch is left.
+    pub fn step(&mut self, now: Instant, no_strays: bool) -> bool {
+        let pids: Vec<Pid> = if self.is_stopping() { self.pids().collect() } else { return false };
+        let Some(stopping) = &mut self.stopping else { return false };
+        if !pids.is_empty() {
+            if let Some(signal) = stopping.ladder.step(now) {
+                if signal == Signal::TERM {
+                    stopping.overdue = self
+                        .workers
+                        .iter()
+                        .filter(|(_, worker)| worker.pid.is_some())
+                        .map(|(&rank, _)| rank)
+                        .collect();
+                }
+                Family::look().signal(pids, signal);
+            }
+            return false;
+        }
+        if no_strays && !std::mem::replace(&mut stopping.is_finishing, true) {
+            self.workers.values().for_each(|worker| worker.output.finish());
+        }
+        let is_over = stopping.is_finishing && self.workers.values().all(|worker| !worker.has_output);
+        for question in stopping.questions.extract_if(.., |_| is_over) {
+            self.host.driver.send(&FromAgent::Answer(question, Answer::Stopped(stopping.overdue.clone())));
+        }
+        is_over
+    }
+}

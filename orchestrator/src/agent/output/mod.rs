@@ -1,0 +1,204 @@
+//! Reads a worker's output, writes it to a file, and forwards it line by line.
+//!
+//! The pipes are always read, or a full one would stall the worker. Memory is bounded at every step.
+
+mod files;
+mod lines;
+mod window;
+
+use std::io::{self, PipeReader};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rankwise_worker::background::DATA;
+use rankwise_worker::protocol::GroupIdentity;
+use tokio::net::unix::pipe::Receiver;
+use tokio::sync::mpsc;
+
+use self::files::LogFile;
+pub(super) use self::files::RunFolder;
+use self::lines::{LastLines, Splitter};
+pub(super) use self::window::Window;
+use super::launch::Host;
+use super::protocol::{Channel, FromAgent, Output};
+
+/// A pipe's default capacity, so one read empties it.
+const READ_SIZE: usize = 64 << 10;
+
+enum Command {
+    Report(Box<dyn FnOnce(Vec<String>) -> FromAgent + Send>),
+    Finish,
+}
+
+pub(super) struct OutputHandle {
+    commands: mpsc::UnboundedSender<Command>,
+    file: Option<PathBuf>,
+}
+
+impl OutputHandle {
+    pub fn start(
+        host: &Arc<Host>,
+        group: &GroupIdentity,
+        rank: usize,
+        [stdout, stderr]: [PipeReader; 2],
+        ended: impl FnOnce() + Send + 'static,
+    ) -> io::Result<Self> {
+        let data = DATA.handle()?;
+        let _entered = data.enter();
+        let open = |reader: PipeReader, channel| {
+            io::Result::Ok(Pipe {
+                reader: Some(Receiver::from_owned_fd(reader.into())?),
+                channel,
+                lines: Splitter::default(),
+            })
+        };
+        let pipes = [open(stdout, Channel::Stdout)?, open(stderr, Channel::Stderr)?];
+        let log =
+            host.logs.as_ref().and_then(|folder| folder.open(&group.name, rank, group.restart_count).ok());
+        let file = log.as_ref().map(|log| log.path().to_owned());
+        let reader = Reader {
+            host: host.clone(),
+            group: group.name.clone(),
+            rank,
+            pipes,
+            log,
+            last: LastLines::default(),
+            unshown: 0,
+        };
+        let (commands, inbox) = mpsc::unbounded_channel();
+        data.spawn(async move {
+            reader.run(inbox).await;
+            ended();
+        });
+        Ok(Self { commands, file })
+    }
+
+    pub fn file(&self) -> Option<PathBuf> {
+        self.file.clone()
+    }
+
+    /// Sends the driver a message made of the last lines, which include all that was written before now.
+    pub fn with_last_lines(&self, message: impl FnOnce(Vec<String>) -> FromAgent + Send + 'static) {
+        let _ = self.commands.send(Command::Report(Box::new(message)));
+    }
+
+    /// Reads what is left, and ends.
+    pub fn finish(&self) {
+        let _ = self.commands.send(Command::Finish);
+    }
+}
+
+struct Pipe {
+    /// Absent after its end.
+    reader: Option<Receiver>,
+    channel: Channel,
+    lines: Splitter,
+}
+
+impl Pipe {
+    async fn readable(&self) {
+        match &self.reader {
+            Some(reader) => drop(reader.readable().await),
+            None => std::future::pending().await,
+        }
+    }
+}
+
+struct Reader {
+    host: Arc<Host>,
+    group: String,
+    rank: usize,
+    pipes: [Pipe; 2],
+    log: Option<LogFile>,
+    last: LastLines,
+    /// Lines that were not forwarded, because the driver was not showing them.
+    unshown: usize,
+}
+
+impl Reader {
+    async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
+        loop {
+            let readable = async {
+                let at = tokio::select! {
+                    () = self.pipes[0].readable() => 0,
+                    () = self.pipes[1].readable() => 1,
+                };
+                self.host.window.room().await;
+                at
+            };
+            let command = tokio::select! {
+                biased;
+                command = commands.recv() => command,
+                at = readable => {
+                    self.read(at, Receiver::try_read);
+                    tokio::task::yield_now().await;
+                    continue;
+                }
+            };
+            // Straight from the descriptor: the runtime may not have noticed the last bytes yet.
+            (0..2).for_each(|at| self.read(at, |reader, bytes| Ok(rustix::io::read(reader, bytes)?)));
+            let Some(Command::Report(message)) = command else { break };
+            self.host
+                .driver
+                .send(&message(self.last.with(self.pipes.iter().map(|pipe| pipe.lines.unfinished()))));
+        }
+        for at in 0..2 {
+            let lines = self.pipes[at].lines.finish();
+            self.pass_on(self.pipes[at].channel, lines);
+        }
+        self.tell_unshown();
+    }
+
+    fn read(&mut self, at: usize, read: impl Fn(&Receiver, &mut [u8]) -> io::Result<usize>) {
+        let pipe = &mut self.pipes[at];
+        let mut bytes = [0; READ_SIZE];
+        match pipe.reader.as_ref().map(|reader| read(reader, &mut bytes)) {
+            Some(Ok(len @ 1..)) => {
+                let (channel, lines) = (pipe.channel, pipe.lines.push(&bytes[..len]));
+                self.pass_on(channel, lines);
+            }
+            Some(Err(error))
+                if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
+            _ => pipe.reader = None,
+        }
+    }
+
+    fn pass_on(&mut self, channel: Channel, lines: Vec<u8>) {
+        if lines.is_empty() {
+            return;
+        }
+        if let Some(Err(cause)) = self.log.as_mut().map(|log| log.write(&lines)) {
+            self.log = None;
+            self.warn(&format!("its log file ends here: {cause}"));
+        }
+        self.last.push(&lines);
+        if self.host.window.take(lines.len()) {
+            self.tell_unshown();
+            self.host.driver.send(&FromAgent::Output(Output {
+                group: self.group.clone(),
+                rank: self.rank,
+                channel,
+                lines,
+            }));
+        } else {
+            self.unshown += lines.iter().filter(|&&byte| byte == b'\n').count();
+        }
+    }
+
+    fn tell_unshown(&mut self) {
+        let count = std::mem::take(&mut self.unshown);
+        if count > 0 {
+            let kept =
+                self.log.as_ref().map_or(String::new(), |log| format!("; see {}", log.path().display()));
+            self.warn(&format!(
+                "{count} lines were not shown, because the driver's output was not being read{kept}"
+            ));
+        }
+    }
+
+    fn warn(&self, text: &str) {
+        self.host
+            .driver
+            .send(&FromAgent::Warning(format!("group `{}`, rank {}: {text}", self.group, self.rank)));
+    }
+}

@@ -1,0 +1,87 @@
+//! Gives a driver its ranks' lanes: the lanes themselves within the machine, and else a relay to them.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rankwise_worker::background::Task;
+use rankwise_worker::handover;
+use rankwise_worker::lane::{Doorbell, Frame, Lane, LaneEnd};
+use rankwise_worker::net::Connection;
+use rankwise_worker::protocol::{Reply, Request};
+use tokio::io::{AsyncReadExt, BufReader, Interest};
+use tokio::sync::mpsc;
+
+use crate::calls::relay::{self, Down, Up};
+
+/// The caller's ends of a launch's lanes on this node, in rank order.
+pub(super) struct Lanes {
+    pub ends: Vec<(usize, LaneEnd)>,
+    pub max_payload: u64,
+}
+
+pub(super) async fn serve(connection: Connection, lanes: Lanes) -> io::Result<()> {
+    let Connection::Local(mut socket) = connection else { return relay(connection, lanes).await };
+    for (_, end) in lanes.ends {
+        socket
+            .async_io(Interest::WRITABLE, || handover::send_descriptors(&socket, &end.descriptors()))
+            .await?;
+    }
+    socket.read(&mut [0]).await.map(drop)
+}
+
+async fn relay(connection: Connection, Lanes { ends, max_payload }: Lanes) -> io::Result<()> {
+    // Bounded, so that a slow network makes the workers wait.
+    let (replies, mut to_write) = mpsc::channel(64);
+    let mut lanes = HashMap::new();
+    let mut pumps = Vec::new();
+    for (rank, end) in ends {
+        let lane = end.open_as_caller(max_payload)?;
+        let doorbell = lane.doorbell()?;
+        let lane = Arc::new(Mutex::new(lane));
+        pumps.push(Task::spawn(pump(rank, lane.clone(), doorbell, replies.clone())));
+        lanes.insert(rank, lane);
+    }
+    let (reader, writer) = tokio::io::split(connection);
+    let feed = async {
+        let mut reader = BufReader::with_capacity(relay::BUFFER, reader);
+        loop {
+            let Frame { header, payload } = Frame::read(&mut reader, max_payload).await?;
+            match header {
+                Down::Call { request, ranks } => {
+                    for (lane, answer) in
+                        ranks.into_iter().filter_map(|(rank, answer)| Some((lanes.get(&rank)?, answer)))
+                    {
+                        lane.lock().send_and_await_room(&Request { answer, ..request.clone() }, &payload)?;
+                    }
+                }
+                Down::Cancel(call) => lanes.values().for_each(|lane| lane.lock().memory().cancel(call)),
+                Down::Close => lanes.values().for_each(|lane| lane.lock().closer().close()),
+            }
+        }
+    };
+    let write = relay::write_frames(writer, futures::stream::poll_fn(|cx| to_write.poll_recv(cx)));
+    tokio::select! {
+        result = feed => result,
+        result = write => result,
+    }
+}
+
+/// Passes one rank's replies on. It ends with the lane, whose process the agent reports on.
+async fn pump(rank: usize, lane: Arc<Mutex<Lane>>, doorbell: Doorbell, replies: mpsc::Sender<Frame<Up>>) {
+    let mut is_open = true;
+    loop {
+        let received = lane.lock().receive::<Reply>();
+        match received {
+            Ok(Some(Frame { header: reply, payload })) => {
+                drop(replies.send(Frame { header: Up { rank, reply }, payload }).await)
+            }
+            Ok(None) if !lane.lock().settle() => tokio::task::yield_now().await,
+            Ok(None) if is_open => is_open = doorbell.rang().await,
+            Ok(None) => return,
+            // The worker exits on this, and is then reported like any other that dies.
+            Err(_) => return lane.lock().closer().close(),
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! One worker process, as its agent sees it.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use rankwise_worker::background::Task;
+use rankwise_worker::error::Whereabouts;
+use rankwise_worker::handover;
+use rankwise_worker::lane::LaneEnd;
+use rankwise_worker::link::{self, Closed, Sender, Side};
+use rankwise_worker::protocol::{FromWorker, Identity, ToWorker};
+use rustix::process::Pid;
+
+use super::actor::{LaunchKey, Message};
+use super::launch::Host;
+use super::output::OutputHandle;
+use super::protocol::{Ending, LaunchSpec};
+use crate::placement::environment::{RankSetup, THREAD_COUNTS};
+use crate::process::role::Role;
+use crate::process::tree;
+use crate::site::PRIVATE_VARIABLES;
+
+pub(super) enum WorkerEvent {
+    Linked(Sender<ToWorker>),
+    Unresponsive(Ending),
+    OutputEnded,
+}
+
+pub(super) struct Worker {
+    /// Absent once it is reaped, when the number may go to another process.
+    pub pid: Option<Pid>,
+    pub place: Whereabouts,
+    pub link: Option<Sender<ToWorker>>,
+    pub output: OutputHandle,
+    pub has_output: bool,
+    pub is_reported: bool,
+    watch: Option<Task>,
+}
+
+fn why_it_cannot_run(cause: &io::Error) -> String {
+    let advice = match cause.raw_os_error() {
+        Some(libc::ENOENT) => {
+            "; the node lacks the program's dynamic loader, so build the program for this system"
+        }
+        Some(libc::ENOEXEC) => "; the program was built for another kind of processor",
+        Some(libc::EACCES) => "; the folder is mounted `noexec`, so point RANKWISE_CACHE_DIR elsewhere",
+        Some(libc::EMFILE | libc::ENFILE) => "; raise the hard limit of `ulimit -n`",
+        Some(libc::EAGAIN) => "; raise `ulimit -u`, or the cgroup's limit on processes",
+        _ => "",
+    };
+    format!("could not be started: {cause}{advice}")
+}
+
+impl Worker {
+    /// Returns the caller's end of the lane too.
+    pub fn start(
+        host: &Arc<Host>,
+        key: LaunchKey,
+        launch: &LaunchSpec,
+        setup: &RankSetup,
+    ) -> Result<(Self, LaneEnd), String> {
+        Self::spawn(host, key, launch, setup).map_err(|cause| why_it_cannot_run(&cause))
+    }
+
+    fn spawn(
+        host: &Arc<Host>,
+        key: LaunchKey,
+        launch: &LaunchSpec,
+        setup: &RankSetup,
+    ) -> io::Result<(Self, LaneEnd)> {
+        let (rank, group) = (setup.seat.rank, &launch.group);
+        let (mut command, socket) =
+            host.spec.entry.command(&host.executable, Role::Worker, &format!("{} {rank}", group.name))?;
+        let unset =
+            THREAD_COUNTS.iter().filter(|name| std::env::var_os(name).is_none_or(|value| value.is_empty()));
+        command
+            .envs(unset.map(|name| (name, launch.threads.to_string())))
+            .envs(&host.spec.env)
+            .envs(&setup.env);
+        for name in PRIVATE_VARIABLES {
+            command.env_remove(name);
+        }
+        if let Some(directory) = host.spec.directory.as_ref().filter(|directory| directory.is_dir()) {
+            command.current_dir(directory);
+        }
+        let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
+        let (near, far) = LaneEnd::pair()?;
+        let agent = host.agent.clone();
+        let tell = move |event| drop(agent.cast(Message::Worker(key, rank, event)));
+        let ended = tell.clone();
+        let output = OutputHandle::start(host, group, rank, [stdout, stderr], move || {
+            ended(WorkerEvent::OutputEnded)
+        })?;
+        socket.set_nonblocking(true)?;
+
+        // Nothing below can fail, so a process that was started is always known.
+        let child = command.stderr(their_stderr).spawn()?;
+        let pid = Pid::from_child(&child);
+        let place = Whereabouts { node: host.node.clone(), pid: Some(child.id()), log: output.file() };
+        let (host, identity) = (host.clone(), Identity { group: group.clone(), seat: setup.seat });
+        let watch = Task::spawn(async move {
+            let ending = watch(&host, pid, greet(socket, identity, far, their_stdout), &tell).await;
+            tell(WorkerEvent::Unresponsive(ending));
+        });
+        Ok((
+            Self {
+                pid: Some(pid),
+                place,
+                link: None,
+                output,
+                has_output: true,
+                is_reported: false,
+                watch: Some(watch),
+            },
+            near,
+        ))
+    }
+
+    pub fn forget_process(&mut self) {
+        (self.pid, self.link, self.watch) = (None, None, None);
+    }
+}
+
+type Link = (Sender<ToWorker>, link::Inbox<FromWorker>);
+
+async fn greet(
+    socket: UnixStream,
+    identity: Identity,
+    lane: LaneEnd,
+    stdout: io::PipeWriter,
+) -> io::Result<Link> {
+    let mut socket = tokio::net::UnixStream::from_std(socket)?;
+    let [doorbell, memory] = lane.descriptors();
+    handover::send(&mut socket, &identity, &[doorbell, memory, stdout.as_fd()]).await?;
+    drop((lane, stdout));
+    link::establish(socket, Side::Server).await
+}
+
+/// Returns when the process stops responding. If it exits, this task is dropped first.
+async fn watch(
+    host: &Host,
+    pid: Pid,
+    greeting: impl Future<Output = io::Result<Link>>,
+    tell: &impl Fn(WorkerEvent),
+) -> Ending {
+    let (liveness, start_timeout) = (host.spec.liveness_timeout, host.spec.start_timeout);
+    // Loading a large executable can take longer than a heartbeat may, so until then only a stop counts as frozen.
+    let stalled = async {
+        let (step, mut waited, mut stopped) = (liveness / 10, std::time::Duration::ZERO, 0);
+        while stopped < 9 && waited < start_timeout.max(liveness) {
+            tokio::time::sleep(step).await;
+            waited += step;
+            stopped = if tree::is_stopped(pid) { stopped + 1 } else { 0 };
+        }
+        if stopped > 0 { Ending::Frozen(liveness) } else { Ending::NeverStarted(start_timeout.max(liveness)) }
+    };
+    let greeted = tokio::select! {
+        greeted = greeting => greeted,
+        ending = stalled => return ending,
+    };
+    if let Ok((link, mut inbox)) = greeted {
+        link.watch(liveness);
+        tell(WorkerEvent::Linked(link));
+        loop {
+            match inbox.recv().await {
+                Ok(FromWorker::Ready) => {}
+                Err(Closed::Silent(limit)) => return Ending::Frozen(limit),
+                Err(_) => break,
+            }
+        }
+    }
+    // A dying process closes its sockets first. Its exit status is the better report.
+    tokio::time::sleep(liveness).await;
+    Ending::Disconnected
+}

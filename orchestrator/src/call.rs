@@ -1,0 +1,148 @@
+//! A call, from the handle's method to its result.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use crate::Error;
+use crate::calls::{Settled, Ticket};
+use crate::group::Transient;
+use crate::supervisor::DeviceGroup;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Options {
+    pub timeout: Option<Duration>,
+    pub rank: Option<usize>,
+}
+
+type Sender<T> = Box<dyn FnOnce(Options) -> Result<Flight<T>, Error> + Send>;
+
+/// A call of a worker's function. It does nothing until it is awaited or started.
+///
+/// It takes its place in its device group's order at its first poll, and from then on proceeds unpolled.
+/// Dropping it never stops some ranks and not others: once it has gone to the ranks they all finish it,
+/// and [`Context::is_cancelled`](crate::Context::is_cancelled) turns true.
+#[must_use = "a call does nothing until it is awaited or started"]
+pub struct Call<T> {
+    options: Options,
+    unsent: Option<Sender<T>>,
+    sent: Pending<T>,
+}
+
+impl<T: Send + 'static> Call<T> {
+    pub(crate) fn new(send: impl FnOnce(Options) -> Result<Flight<T>, Error> + Send + 'static) -> Self {
+        Self { options: Options::default(), unsent: Some(Box::new(send)), sent: Pending(Stage::Over) }
+    }
+
+    /// Fails the call with [`ErrorKind::Timeout`](crate::ErrorKind::Timeout) if it has no result this long
+    /// after its first poll. The error says which ranks had answered.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.options.timeout = Some(limit);
+        self
+    }
+
+    /// Runs the call on this rank alone, as if it were a group of one.
+    pub fn on_rank(mut self, rank: usize) -> Self {
+        self.options.rank = Some(rank);
+        self
+    }
+
+    /// Sends the call, waiting only for room in the queue, and returns a future for its result.
+    pub async fn start(mut self) -> Pending<T> {
+        self.send();
+        if let Stage::Flying(flight) = &mut self.sent.0 {
+            flight.ticket.admitted().await;
+        }
+        self.sent
+    }
+
+    fn send(&mut self) {
+        if let Some(send) = self.unsent.take() {
+            self.sent.0 = send(self.options)
+                .map_or_else(|error| Stage::Landing(async { Err(error) }.boxed()), Stage::Flying);
+        }
+    }
+}
+
+impl<T: Send + 'static> Future for Call<T> {
+    type Output = Result<T, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.send();
+        self.sent.poll_unpin(cx)
+    }
+}
+
+impl<T> fmt::Debug for Call<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Call")
+            .field("timeout", &self.options.timeout)
+            .field("rank", &self.options.rank)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A call that is in its group's table.
+pub(crate) struct Flight<T> {
+    pub ticket: Ticket,
+    pub group: Arc<DeviceGroup>,
+    pub finish: Box<dyn FnOnce(Settled) -> Result<T, Error> + Send>,
+    /// The object of a free function, which lives for this call only.
+    pub transient: Option<Transient>,
+}
+
+enum Stage<T> {
+    Flying(Flight<T>),
+    /// The slow ends: explaining a failure, and stopping a free function's processes.
+    Landing(BoxFuture<'static, Result<T, Error>>),
+    Over,
+}
+
+/// The result of a call that was [started](Call::start). Dropping it cancels the call as dropping a [`Call`] does.
+#[must_use = "dropping this cancels the call, and loses its result"]
+pub struct Pending<T>(Stage<T>);
+
+impl<T: Send + 'static> Future for Pending<T> {
+    type Output = Result<T, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let outcome = match &mut self.0 {
+            Stage::Flying(flight) => std::task::ready!(flight.ticket.poll_unpin(cx)),
+            Stage::Landing(landing) => return landing.poll_unpin(cx),
+            Stage::Over => return Poll::Pending,
+        };
+        let Stage::Flying(Flight { group, finish, transient, .. }) =
+            std::mem::replace(&mut self.0, Stage::Over)
+        else {
+            return Poll::Pending;
+        };
+        let outcome = outcome.map(finish);
+        if let (Ok(_), None) = (&outcome, &transient) {
+            return outcome.map_or(Poll::Pending, Poll::Ready);
+        }
+        let landing = async move {
+            let result = match outcome {
+                Ok(result) => result,
+                Err(report) => Err(group.explain(*report).await),
+            };
+            // After a failure other ranks may still be busy, and the error must not wait for them.
+            if let Some(transient) = transient.filter(|_| result.is_ok()) {
+                transient.stop().await?;
+            }
+            result
+        };
+        self.0 = Stage::Landing(landing.boxed());
+        self.poll(cx)
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,220 @@
+//! The table behind its lock, with the tasks that feed it and the tickets that callers hold.
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use parking_lot::{Mutex, MutexGuard};
+use rankwise_worker::background::Task;
+use rankwise_worker::ids::ObjectId;
+use rankwise_worker::lane::{Frame, Lane};
+use rankwise_worker::net::Connection;
+use tokio::io::BufReader;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, mpsc};
+
+use super::entry::Outcome;
+use super::relay::{self, Up};
+use super::table::Key;
+use super::{Blueprint, Routes, Submission, Table};
+
+struct State {
+    table: Table,
+    /// When the alarm task next wakes by itself.
+    armed: Option<Instant>,
+}
+
+pub(crate) struct Queue {
+    state: Mutex<State>,
+    earlier_alarm: Arc<Notify>,
+    data: Handle,
+    _alarms: Task,
+}
+
+/// Access to the table. Callers are woken after the lock is let go.
+pub(crate) struct Locked<'a> {
+    state: MutexGuard<'a, State>,
+    earlier_alarm: &'a Notify,
+}
+
+impl Deref for Locked<'_> {
+    type Target = Table;
+
+    fn deref(&self) -> &Table {
+        &self.state.table
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Table {
+        &mut self.state.table
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        let State { table, armed } = &mut *self.state;
+        if let Some(next) = table.next_alarm().filter(|next| armed.is_none_or(|armed| *next < armed)) {
+            *armed = Some(next);
+            self.earlier_alarm.notify_one();
+        }
+        if !table.wakers.is_empty() {
+            let wakers = std::mem::take(&mut table.wakers);
+            MutexGuard::unlocked(&mut self.state, || wakers.into_iter().for_each(std::task::Waker::wake));
+        }
+    }
+}
+
+impl Queue {
+    /// `data` is the runtime that moves payloads.
+    pub fn new(group: &str, world_size: usize, data: &Handle) -> Arc<Self> {
+        let earlier_alarm = Arc::new(Notify::new());
+        let (made, is_made) = tokio::sync::oneshot::channel();
+        let queue = Arc::new(Self {
+            state: Mutex::new(State { table: Table::new(group, world_size), armed: None }),
+            _alarms: Task::spawn_on(data, ring_alarms(is_made, earlier_alarm.clone())),
+            earlier_alarm,
+            data: data.clone(),
+        });
+        let _ = made.send(Arc::downgrade(&queue));
+        queue
+    }
+
+    pub fn lock(&self) -> Locked<'_> {
+        Locked { state: self.state.lock(), earlier_alarm: &self.earlier_alarm }
+    }
+
+    fn ticket(self: &Arc<Self>, key: Key) -> Ticket {
+        Ticket { queue: self.clone(), key: Some(key) }
+    }
+
+    pub fn submit(self: &Arc<Self>, submission: Submission) -> Ticket {
+        let key = self.lock().submit(submission);
+        self.ticket(key)
+    }
+
+    pub fn build(self: &Arc<Self>, object: ObjectId, blueprint: Blueprint) -> Ticket {
+        let key = self.lock().build(object, blueprint);
+        self.ticket(key)
+    }
+
+    /// `None` if the object is gone already.
+    pub fn destroy(self: &Arc<Self>, object: ObjectId) -> Option<Ticket> {
+        let key = self.lock().destroy(object)?;
+        Some(self.ticket(key))
+    }
+
+    /// Adds a rank on this machine to `routes`. `broken` is called if its lane is damaged.
+    pub fn connect_lane(
+        self: &Arc<Self>,
+        routes: &mut Routes,
+        rank: usize,
+        lane: Lane,
+        broken: impl FnOnce(io::Error) + Send + 'static,
+    ) -> io::Result<()> {
+        let _entered = self.data.enter();
+        let (queue, doorbell) = (Arc::downgrade(self), lane.doorbell()?);
+        lane.await_bytes();
+        let pump = Task::spawn(async move {
+            // A closed lane needs no report: the agent tells how the process ended.
+            while doorbell.rang().await {
+                loop {
+                    match queue.upgrade().map(|queue| queue.lock().pump(rank)) {
+                        Some(Ok(false)) => tokio::task::yield_now().await,
+                        Some(Err(error)) => return broken(error),
+                        Some(Ok(true)) | None => break,
+                    }
+                }
+            }
+        });
+        routes.add_lane(rank, lane, pump);
+        Ok(())
+    }
+
+    /// Adds the ranks of another machine to `routes`. `broken` is called when the stream ends.
+    pub fn connect_relay(
+        self: &Arc<Self>,
+        routes: &mut Routes,
+        ranks: &[usize],
+        (stream, max_payload): (Connection, u64),
+        broken: impl FnOnce(io::Error) + Send + 'static,
+    ) {
+        let queue = Arc::downgrade(self);
+        let (relay, mut frames) = mpsc::unbounded_channel();
+        let pump = Task::spawn_on(&self.data, async move {
+            let (reader, writer) = tokio::io::split(stream);
+            let receive = async {
+                let mut reader = BufReader::with_capacity(relay::BUFFER, reader);
+                loop {
+                    let Frame { header: Up { rank, reply }, payload } =
+                        Frame::read(&mut reader, max_payload).await?;
+                    let Some(queue) = queue.upgrade() else { return io::Result::Ok(()) };
+                    queue.lock().reply(rank, reply, payload);
+                }
+            };
+            let send = relay::write_frames(writer, futures::stream::poll_fn(|cx| frames.poll_recv(cx)));
+            if let Err(error) = tokio::try_join!(receive, send) {
+                broken(error);
+            }
+        });
+        routes.add_relay(ranks, relay, pump);
+    }
+}
+
+/// Timeouts run here, so they fire for calls that nobody polls, and on runtimes without timers.
+async fn ring_alarms(queue: tokio::sync::oneshot::Receiver<Weak<Queue>>, earlier: Arc<Notify>) {
+    let Ok(queue) = queue.await else { return };
+    loop {
+        let Some(next) = queue.upgrade().map(|queue| {
+            let mut locked = queue.lock();
+            locked.ring_alarms(Instant::now());
+            locked.state.armed = locked.next_alarm();
+            locked.state.armed
+        }) else {
+            return;
+        };
+        match next {
+            Some(next) => drop(tokio::time::timeout_at(next.into(), earlier.notified()).await),
+            None => earlier.notified().await,
+        }
+    }
+}
+
+/// A caller's hold on its call. Dropping it abandons the call.
+pub(crate) struct Ticket {
+    queue: Arc<Queue>,
+    /// Absent once the outcome is taken.
+    key: Option<Key>,
+}
+
+impl Ticket {
+    /// Waits until the call has gone to its ranks, or has failed.
+    pub async fn admitted(&mut self) {
+        std::future::poll_fn(|cx| {
+            self.key.map_or(Poll::Ready(()), |key| self.queue.lock().poll_admitted(key, cx.waker()))
+        })
+        .await;
+    }
+}
+
+impl Future for Ticket {
+    type Output = Outcome;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Outcome> {
+        let Some(key) = self.key else { return Poll::Pending };
+        let outcome = std::task::ready!(self.queue.lock().poll_outcome(key, cx.waker()));
+        self.key = None;
+        Poll::Ready(outcome)
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if let Some(key) = self.key {
+            self.queue.lock().abandon(key);
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The keys under `rankwise`: defaults, then the file, then the environment.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use figment::Figment;
+use figment::providers::{Env, Serialized};
+use rankwise_worker::error::error;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+use super::mistake::quoted;
+use crate::{Error, ErrorKind};
+
+/// Settings as the user wrote them, by key.
+pub(super) type Written = BTreeMap<String, String>;
+
+pub(crate) const KEYS: &[&str] = &[
+    "seed",
+    "liveness_timeout",
+    "shutdown_grace",
+    "placement_timeout",
+    "straggler_warning",
+    "max_message",
+    "log_dir",
+    "max_log_size",
+    "keep_runs",
+];
+
+/// Keeps every deadline far from the end of the clock.
+const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub(crate) struct Settings {
+    #[serde(deserialize_with = "whole_number")]
+    pub seed: u64,
+    #[serde(deserialize_with = "period")]
+    pub liveness_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub shutdown_grace: Duration,
+    #[serde(deserialize_with = "period")]
+    pub placement_timeout: Duration,
+    #[serde(deserialize_with = "period")]
+    pub straggler_warning: Duration,
+    #[serde(deserialize_with = "size")]
+    pub max_message: u64,
+    pub log_dir: Option<PathBuf>,
+    #[serde(deserialize_with = "size")]
+    pub max_log_size: u64,
+    #[serde(deserialize_with = "whole_number")]
+    pub keep_runs: u64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            seed: rankwise_worker::context::DEFAULT_SEED,
+            liveness_timeout: Duration::from_secs(10),
+            shutdown_grace: Duration::from_secs(5),
+            placement_timeout: Duration::from_secs(60),
+            straggler_warning: Duration::from_secs(10),
+            max_message: 4 << 30,
+            log_dir: None,
+            max_log_size: 64 << 20,
+            keep_runs: 20,
+        }
+    }
+}
+
+/// A value that does not parse.
+pub(super) struct Invalid {
+    pub key: String,
+    pub fix: String,
+}
+
+impl Settings {
+    pub(super) fn layered(layers: &[&Written]) -> Result<Self, Invalid> {
+        let figment =
+            layers.iter().fold(Figment::new(), |figment, layer| figment.merge(Serialized::defaults(layer)));
+        figment.extract().map_err(|error| Invalid { key: error.path.concat(), fix: error.kind.to_string() })
+    }
+
+    pub(super) fn with_environment(file: &Written) -> Result<Self, Error> {
+        // As text: figment's own parsing would make a number of the folder `007`.
+        let variables = Env::prefixed("RANKWISE_").only(KEYS);
+        let set = variables.iter().filter(|(_, value)| !value.is_empty());
+        let environment: Written = set.map(|(key, value)| (key.as_str().to_lowercase(), value)).collect();
+        Self::layered(&[file, &environment]).map_err(|Invalid { key, fix }| {
+            let value = quoted(environment.get(&key).map_or("", String::as_str));
+            error(ErrorKind::Config, format!("RANKWISE_{} cannot be {value}; {fix}", key.to_uppercase()))
+        })
+    }
+
+    /// For processes that have no config file.
+    pub fn from_environment() -> Result<Self, Error> {
+        Self::with_environment(&Written::new())
+    }
+}
+
+fn whole_number<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    String::deserialize(from)?.trim().parse().map_err(|_| D::Error::custom("write a whole number, 0 or more"))
+}
+
+fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    let text = String::deserialize(from)?;
+    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or_else(|| humantime::parse_duration(text.trim()).ok());
+    let fix = "write a time of at most a year, like `500ms`, `10s` or `2min`";
+    duration.filter(|duration| *duration <= LONGEST).ok_or_else(|| D::Error::custom(fix))
+}
+
+fn period<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    let period = Some(duration(from)?).filter(|period| *period >= Duration::from_millis(10));
+    period.ok_or_else(|| D::Error::custom("write `10ms` or more"))
+}
+
+pub(super) const SIZE_FIX: &str = "write a size above 0, like `512KiB` or `4GiB`";
+
+pub(crate) fn parse_size(text: &str) -> Option<u64> {
+    text.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.0).filter(|&size| size > 0)
+}
+
+fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    parse_size(&String::deserialize(from)?).ok_or_else(|| D::Error::custom(SIZE_FIX))
+}

@@ -1,0 +1,155 @@
+//! A call's arguments, until it is known how many ranks get them.
+
+use rankwise_worker::codec::{Encoder, Payload};
+use rankwise_worker::registry::Wire;
+
+use super::columns::{Measure, common_count};
+use super::probe::CutsSomething;
+use crate::{Split, SplitError};
+
+/// Why the arguments cannot be sent.
+pub struct Unsendable(pub(crate) String);
+
+/// Encodes arguments one after another.
+#[derive(Default)]
+pub struct Packer(Encoder);
+
+impl Packer {
+    /// Appends one.
+    ///
+    /// # Errors
+    /// When it would not arrive unchanged.
+    pub fn put<T>(mut self, name: &str, wire: Wire<T>, value: &T) -> Result<Self, Unsendable> {
+        put(&mut self.0, name, &wire, value).map(|()| self)
+    }
+
+    /// The payload.
+    ///
+    /// # Errors
+    /// Never. It ends a chain of calls that may fail.
+    pub fn finish(self) -> Result<Payload, Unsendable> {
+        Ok(self.0.finish())
+    }
+}
+
+fn put<T>(encoder: &mut Encoder, name: &str, wire: &Wire<T>, value: &T) -> Result<(), Unsendable> {
+    (wire.put)(encoder, value)
+        .map_err(|cause| Unsendable(format!("argument `{name}` cannot be sent: {cause}")))
+}
+
+/// One argument of a sliced call.
+pub trait Column: Send {
+    /// Its number of items.
+    ///
+    /// # Errors
+    /// When it contradicts itself.
+    fn measure(&self) -> Result<Measure, SplitError>;
+
+    /// Appends each rank's part to that rank's encoder.
+    ///
+    /// # Errors
+    /// When it cannot be cut or sent.
+    fn deal(self: Box<Self>, sizes: &[usize], encoders: &mut [Encoder]) -> Result<(), Unsendable>;
+}
+
+pub(super) struct CutColumn<T> {
+    pub name: &'static str,
+    pub wire: Wire<T>,
+    pub value: T,
+}
+
+impl<T: Split + Send> Column for CutColumn<T> {
+    fn measure(&self) -> Result<Measure, SplitError> {
+        Measure::items(self.name, &self.value)
+    }
+
+    fn deal(self: Box<Self>, sizes: &[usize], encoders: &mut [Encoder]) -> Result<(), Unsendable> {
+        let Self { name, wire, value } = *self;
+        let parts =
+            super::columns::cut_exactly(name, value, sizes).map_err(|cause| Unsendable(cause.to_string()))?;
+        parts.into_iter().zip(encoders).try_for_each(|(part, encoder)| put(encoder, name, &wire, &part))
+    }
+}
+
+pub(super) struct WholeColumn<T> {
+    pub name: &'static str,
+    pub wire: Wire<T>,
+    pub value: T,
+}
+
+impl<T: Send> Column for WholeColumn<T> {
+    fn measure(&self) -> Result<Measure, SplitError> {
+        Ok(Measure::Any)
+    }
+
+    fn deal(self: Box<Self>, _: &[usize], encoders: &mut [Encoder]) -> Result<(), Unsendable> {
+        let encoded = Packer::default().put(self.name, self.wire, &self.value)?.finish()?;
+        encoders.iter_mut().for_each(|encoder| encoder.append(&encoded));
+        Ok(())
+    }
+}
+
+/// What the ranks get.
+pub(crate) enum Dealt {
+    Same(Payload),
+    Each {
+        payloads: Vec<Payload>,
+        /// Each rank's number of items, if the call was sliced.
+        sizes: Option<Vec<usize>>,
+    },
+}
+
+/// The arguments of one call.
+pub struct Arguments(Box<dyn FnOnce(usize) -> Result<Dealt, Unsendable> + Send>);
+
+impl Arguments {
+    pub(crate) fn none() -> Self {
+        Self::same(|| Ok(Payload::default()))
+    }
+
+    /// The same for every rank.
+    pub fn same(pack: impl FnOnce() -> Result<Payload, Unsendable> + Send + 'static) -> Self {
+        Self(Box::new(|_| pack().map(Dealt::Same)))
+    }
+
+    /// As the user's own function deals them.
+    pub fn custom<A: Send + 'static>(
+        arguments: A,
+        dispatch: fn(usize, usize, &A) -> A,
+        pack: fn(A) -> Result<Payload, Unsendable>,
+    ) -> Self {
+        Self(Box::new(move |ranks| {
+            let payloads =
+                (0..ranks).map(|rank| pack(dispatch(ranks, rank, &arguments))).collect::<Result<_, _>>()?;
+            Ok(Dealt::Each { payloads, sizes: None })
+        }))
+    }
+
+    /// Cut into contiguous parts.
+    pub fn sliced(_: impl CutsSomething, columns: Vec<Box<dyn Column>>) -> Self {
+        Self(Box::new(move |ranks| {
+            let measures = columns.iter().map(|column| column.measure()).collect::<Result<Vec<_>, _>>();
+            let count = measures.and_then(common_count).map_err(|cause| {
+                Unsendable(format!(
+                    "{cause}; give them equal lengths, or mark one `#[whole]` to send it to every rank"
+                ))
+            })?;
+            let sizes = part_sizes(count.unwrap_or(0), ranks);
+            let mut encoders: Vec<Encoder> = sizes.iter().map(|_| Encoder::default()).collect();
+            columns.into_iter().try_for_each(|column| column.deal(&sizes, &mut encoders))?;
+            Ok(Dealt::Each {
+                payloads: encoders.into_iter().map(Encoder::finish).collect(),
+                sizes: Some(sizes),
+            })
+        }))
+    }
+
+    pub(crate) fn deal(self, ranks: usize) -> Result<Dealt, Unsendable> {
+        self.0(ranks)
+    }
+}
+
+/// The first `count % ranks` ranks get one item more.
+fn part_sizes(count: usize, ranks: usize) -> Vec<usize> {
+    (0..ranks).map(|rank| count / ranks + usize::from(rank < count % ranks)).collect()
+}

@@ -1,0 +1,64 @@
+//! The ledger, for people.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use super::Ledger;
+use crate::config::Device;
+use crate::head::protocol::{DeviceView, GroupView, JobView, NodeView, Overview};
+use crate::placement::{NodeId, Placed, Supply};
+
+impl Ledger {
+    pub fn overview(&self, address: impl Fn(NodeId) -> Option<IpAddr>) -> Overview {
+        let mut holders = HashMap::new();
+        for account in self.accounts.values() {
+            for Placed { demand, berths, .. } in account.holdings() {
+                holders.extend(berths.iter().flat_map(|berth| {
+                    berth.devices.iter().map(|&at| ((berth.node, demand.device, at), &account.name))
+                }));
+            }
+        }
+        let node = |supply: &Supply<'_>| {
+            let inventory = supply.inventory;
+            let all = [Device::Gpu, Device::Npu]
+                .into_iter()
+                .flat_map(|kind| inventory.ids(kind).iter().enumerate().map(move |id| (kind, id)));
+            let device = |(kind, (at, id)): (Device, (usize, &String))| DeviceView {
+                kind,
+                id: id.clone(),
+                job: holders.get(&(supply.id, kind, at)).map(|&name| name.clone()),
+            };
+            NodeView {
+                name: supply.name.to_owned(),
+                address: address(supply.id),
+                labels: inventory.labels.clone().unwrap_or_default(),
+                devices: all.map(device).collect(),
+                cores: inventory.cores.0 as f64 / 1000.0,
+                free_cores: supply.cores.0 as f64 / 1000.0,
+                memory: inventory.memory,
+                free_memory: supply.memory,
+            }
+        };
+        let group = |placed: &Placed| {
+            let used =
+                self.nodes.iter().filter(|node| placed.berths.iter().any(|berth| berth.node == node.id));
+            GroupView {
+                name: placed.demand.name.clone(),
+                ranks: placed.berths.len(),
+                nodes: used.map(|node| node.name.clone()).collect(),
+            }
+        };
+        let jobs = self.accounts.iter().map(|(&job, account)| JobView {
+            name: account.name.clone(),
+            ending: account.vacating.is_some(),
+            groups: account.groups.iter().map(group).collect(),
+            waiting: self
+                .queue
+                .iter()
+                .filter(|waiter| waiter.job == job)
+                .map(|waiter| waiter.why.clone())
+                .collect(),
+        });
+        Overview { nodes: self.supplies(|_| true).iter().map(node).collect(), jobs: jobs.collect() }
+    }
+}

@@ -1,0 +1,111 @@
+use super::*;
+use crate::config::{Demand, Device, Ranks};
+use crate::inventory::StandIn;
+use crate::placement::Request;
+
+/// A ledger on a clock that moves only when told.
+struct Bench {
+    ledger: Ledger,
+    now: Instant,
+}
+
+impl Bench {
+    fn new(seats: usize) -> Self {
+        Self { ledger: Ledger::new(seats, true), now: Instant::now() }
+    }
+
+    fn join(&mut self, seat: usize, gpus: usize) -> Vec<String> {
+        let inventory = Inventory::imagined(StandIn { gpus, npus: 0 }.unmasked());
+        self.ledger.add_node(Node {
+            id: NodeId(seat as u64),
+            name: format!("n{seat}"),
+            seat: Some(seat),
+            inventory,
+        });
+        self.after(0)
+    }
+
+    fn want(&mut self, job: u64, want: Want) -> Vec<String> {
+        self.ledger.open(JobId(job), format!("job{job}"));
+        self.ledger.ask(JobId(job), Question(0), want, Duration::from_secs(60), self.now);
+        self.after(0)
+    }
+
+    fn ask(&mut self, job: u64, group: &str, gpus: usize) -> Vec<String> {
+        let groups = vec![Demand::new(group, Device::Gpu, Ranks::Count(gpus))];
+        self.want(job, Want::Groups(Request { nproc_per_node: None, groups }))
+    }
+
+    /// The decisions that are made `seconds` later.
+    fn after(&mut self, seconds: u64) -> Vec<String> {
+        self.now += Duration::from_secs(seconds);
+        let berths = |groups: Vec<Placed>| {
+            let berths = groups.iter().flat_map(|group| &group.berths);
+            berths.map(|berth| format!(" {}:{}", berth.node.0, berth.devices[0])).collect::<String>()
+        };
+        let words = |decision| match decision {
+            Decision::Answer(job, _, Ok(groups)) => format!("{} gets{}", job.0, berths(groups)),
+            Decision::Answer(job, _, Err(report)) => format!("{}: {}", job.0, report.message),
+            Decision::StillWaiting(job, why) => format!("{} waits for {why}", job.0),
+        };
+        self.ledger.decide(self.now).into_iter().map(words).collect()
+    }
+}
+
+const NOTHING: [&str; 0] = [];
+
+#[test]
+fn nothing_is_placed_until_all_have_joined_and_then_in_seat_order() {
+    let mut bench = Bench::new(3);
+    bench.join(2, 1);
+    assert_eq!(bench.ask(1, "g", 3), NOTHING);
+    assert_eq!(bench.after(1), ["1 waits for nodes 0-1 of 3 to join"]);
+    bench.join(0, 1);
+    assert_eq!(bench.join(1, 1), ["1 gets 0:0 1:0 2:0"]);
+}
+
+#[test]
+fn the_first_to_ask_is_served_first_and_only_after_the_dead_have_vacated() {
+    let mut bench = Bench::new(1);
+    bench.join(0, 4);
+    assert_eq!(bench.ask(1, "g", 3), ["1 gets 0:0 0:1 0:2"]);
+    assert_eq!(bench.ask(2, "g", 4), NOTHING);
+    assert_eq!(bench.ask(3, "g", 1), NOTHING, "a GPU is free, but job 2 came first");
+    assert_eq!(bench.ask(4, "g", 5), ["4: it needs 5 ranks, each with 1 GPU, and slot 4 is not there"]);
+    assert_eq!(
+        bench.after(1),
+        ["2 waits for resources held by `job1`", "3 waits for `job2`, which asked first"]
+    );
+    assert_eq!(bench.ledger.close(JobId(1)), BTreeSet::from([NodeId(0)]));
+    assert_eq!(bench.after(0), NOTHING);
+    bench.ledger.vacated(JobId(1), NodeId(0));
+    assert_eq!(bench.after(0), ["2 gets 0:0 0:1 0:2 0:3"]);
+    assert_eq!(
+        bench.after(59),
+        ["3: gave up at `placement_timeout` (1m), waiting for resources held by `job2`"]
+    );
+}
+
+#[test]
+fn a_job_is_not_held_up_by_one_that_waits_for_it() {
+    let mut bench = Bench::new(1);
+    bench.join(0, 4);
+    bench.ask(1, "a", 1);
+    assert_eq!(bench.ask(2, "g", 4), NOTHING);
+    assert_eq!(bench.ask(1, "b", 1), ["1 gets 0:1"]);
+}
+
+#[test]
+fn a_lost_nodes_ranks_move_with_their_guests_once_there_is_a_spare() {
+    let mut bench = Bench::new(2);
+    bench.join(0, 2);
+    bench.join(1, 2);
+    bench.ask(1, "host", 4);
+    let guest =
+        Demand { colocate_with: Some("host".into()), ..Demand::new("guest", Device::Gpu, Ranks::Count(3)) };
+    bench.want(1, Want::Groups(Request { nproc_per_node: None, groups: vec![guest] }));
+    bench.ledger.remove_node(NodeId(1));
+    assert_eq!(bench.want(1, Want::Move { group: "guest".into(), unreachable: vec![] }), NOTHING);
+    assert_eq!(bench.join(2, 4), ["1 gets 0:0 0:1 2:0 2:1 0:0 0:1 2:0"]);
+    assert_eq!(bench.ask(2, "g", 2), ["2 gets 2:2 2:3"]);
+}

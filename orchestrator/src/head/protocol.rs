@@ -1,0 +1,213 @@
+//! What nodes and drivers say to the head, and what it answers.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+use std::time::Duration;
+
+use rankwise_worker::error::Report;
+use rankwise_worker::net::{Connection, LocalName, NetError, Token};
+use serde::{Deserialize, Serialize};
+
+use crate::agent::programs::Program;
+use crate::agent::protocol::Question;
+use crate::config::{Device, Labels};
+use crate::inventory::Inventory;
+use crate::placement::{NodeId, Placed, Request};
+
+/// One `Cluster` of one driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct JobId(pub u64);
+
+/// `host:port`, where the host is a name or an address.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct HostPort {
+    pub host: String,
+    pub port: u16,
+}
+
+impl FromStr for HostPort {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed = text.trim().rsplit_once(':').and_then(|(host, port)| {
+            let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+            let is_name = |host: &&str| !host.is_empty() && !host.contains([':', '/', ' ']);
+            Some(Self {
+                host: bracketed.or(Some(host).filter(is_name))?.to_owned(),
+                port: port.parse().ok()?,
+            })
+        });
+        parsed
+            .ok_or_else(|| format!("`{text}` is not an address; write `host:port`, or `[::1]:port` for IPv6"))
+    }
+}
+
+impl HostPort {
+    /// The address, if the host is one. A name may well resolve to loopback on its own machine only.
+    pub fn literal(&self) -> Option<IpAddr> {
+        if self.host == "localhost" { Some([127, 0, 0, 1].into()) } else { self.host.parse().ok() }
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum HeadAddress {
+    Local(LocalName),
+    Remote(HostPort),
+}
+
+impl HeadAddress {
+    pub async fn dial(&self, token: Option<&Token>) -> Result<Connection, NetError> {
+        match self {
+            Self::Local(name) => Connection::dial_local(name).await,
+            Self::Remote(HostPort { host, port }) => {
+                Connection::dial((host.as_str(), *port), token.ok_or(NetError::Token)?).await
+            }
+        }
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        matches!(self, Self::Remote(address) if address.literal().is_some_and(|ip| ip.is_loopback()))
+    }
+}
+
+impl fmt::Display for HeadAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(_) => f.write_str("this machine"),
+            Self::Remote(address) => address.fmt(f),
+        }
+    }
+}
+
+/// A node's place in one job on many machines.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct JobSeat {
+    pub node_rank: usize,
+    pub nnodes: usize,
+    pub program: Program,
+}
+
+/// How a node introduces itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct NodeCard {
+    pub name: String,
+    pub seat: Option<JobSeat>,
+    pub inventory: Inventory,
+    pub local: LocalName,
+    pub port: Option<u16>,
+    /// The address that the user chose.
+    pub chosen: Option<IpAddr>,
+    /// Its end of the connection to the head.
+    pub own_ip: Option<IpAddr>,
+}
+
+/// How a driver reaches a node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Contact {
+    pub id: NodeId,
+    pub name: String,
+    pub inventory: Inventory,
+    pub local: LocalName,
+    pub ip: IpAddr,
+    pub port: Option<u16>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Want {
+    Groups(Request),
+    /// New berths for a group's ranks on nodes that are gone, or that the driver cannot reach.
+    Move {
+        group: String,
+        unreachable: Vec<NodeId>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ToHead {
+    Join(Box<NodeCard>),
+    /// The node knows its id, and can be given out.
+    Ready,
+    /// None of the job's processes is left on this node.
+    Vacated(JobId),
+    Open {
+        job: JobId,
+        name: String,
+        liveness: Duration,
+    },
+    Reserve(Question, Want, Duration),
+    Release(String),
+    Describe,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Grant {
+    pub groups: Vec<Placed>,
+    pub nodes: Vec<Contact>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum FromHead {
+    /// With the node's name, made unique.
+    Joined(NodeId, String),
+    Liveness(Duration),
+    Evict(JobId),
+    /// The job's driver exited with this status.
+    Finished(i32),
+    Refused(Box<Report>),
+    Waiting(String),
+    Decided(Question, Result<Grant, Box<Report>>),
+    NodeLost(NodeId, String),
+    Overview(Overview),
+}
+
+/// What `rankwise status` shows. Its JSON is this, field for field.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Overview {
+    pub nodes: Vec<NodeView>,
+    pub jobs: Vec<JobView>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct NodeView {
+    pub name: String,
+    pub address: Option<IpAddr>,
+    pub labels: Labels,
+    pub devices: Vec<DeviceView>,
+    pub cores: f64,
+    pub free_cores: f64,
+    pub memory: u64,
+    pub free_memory: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct DeviceView {
+    pub kind: Device,
+    pub id: String,
+    /// The name of the job that has reserved it.
+    pub job: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct JobView {
+    pub name: String,
+    /// Whether its driver is gone, and its processes are being ended.
+    pub ending: bool,
+    pub groups: Vec<GroupView>,
+    /// What it waits for, oldest request first.
+    pub waiting: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct GroupView {
+    pub name: String,
+    pub ranks: usize,
+    pub nodes: Vec<String>,
+}

@@ -1,0 +1,81 @@
+//! Shows workers' output and the framework's warnings, on a thread that may block.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot};
+
+use crate::agent::protocol::{Channel, Output};
+use crate::process::role::Entry;
+
+enum Item {
+    Output(Output, Box<dyn FnOnce() + Send>),
+    Remark(String),
+    Mark(oneshot::Sender<()>),
+}
+
+/// Its queue is bounded by the agents, which send more only as they hear that output was shown.
+#[derive(Clone)]
+pub(crate) struct Console(mpsc::UnboundedSender<Item>);
+
+impl Console {
+    /// Call it on the user's thread: a test's output is captured only on threads that descend from the test's.
+    pub fn start(entry: &Entry) -> io::Result<Self> {
+        let is_test = matches!(entry, Entry::Test(_));
+        let (items, mut queue) = mpsc::unbounded_channel();
+        std::thread::Builder::new().name("rankwise-out".to_owned()).spawn(move || {
+            while let Some(item) = queue.blocking_recv() {
+                match item {
+                    Item::Output(output, shown) => {
+                        show(output.channel, &marked(&output), is_test);
+                        shown();
+                    }
+                    Item::Remark(text) => {
+                        show(Channel::Stderr, format!("rankwise: {text}\n").as_bytes(), is_test)
+                    }
+                    Item::Mark(reached) => drop(reached.send(())),
+                }
+            }
+        })?;
+        Ok(Self(items))
+    }
+
+    pub fn output(&self, output: Output, shown: impl FnOnce() + Send + 'static) {
+        let _ = self.0.send(Item::Output(output, Box::new(shown)));
+    }
+
+    pub fn say(&self, text: String) {
+        let _ = self.0.send(Item::Remark(text));
+    }
+
+    pub fn warn(&self, text: impl std::fmt::Display) {
+        self.say(format!("warning: {text}"));
+    }
+
+    /// Waits until everything so far is shown, unless nobody reads it.
+    pub async fn flush(&self) {
+        let (mark, reached) = oneshot::channel();
+        let _ = self.0.send(Item::Mark(mark));
+        let _ = tokio::time::timeout(Duration::from_secs(2), reached).await;
+    }
+}
+
+fn marked(Output { group, rank, lines, .. }: &Output) -> Vec<u8> {
+    let mark = format!("[{group} {rank}] ");
+    let mut text = Vec::with_capacity(lines.len() + mark.len());
+    for line in lines.split_inclusive(|&byte| byte == b'\n') {
+        text.extend_from_slice(mark.as_bytes());
+        text.extend_from_slice(line);
+    }
+    text
+}
+
+/// Only the `print!` macros are captured by the test harness, but they panic when the reader has gone.
+fn show(channel: Channel, text: &[u8], is_test: bool) {
+    match (channel, is_test) {
+        (Channel::Stdout, true) => print!("{}", String::from_utf8_lossy(text)),
+        (Channel::Stderr, true) => eprint!("{}", String::from_utf8_lossy(text)),
+        (Channel::Stdout, false) => drop(io::stdout().write_all(text)),
+        (Channel::Stderr, false) => drop(io::stderr().write_all(text)),
+    }
+}

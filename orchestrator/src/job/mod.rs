@@ -1,0 +1,325 @@
+//! What stands behind a `Cluster`: its head, its agents and its device groups.
+
+mod agents;
+mod console;
+mod questions;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use rankwise_worker::background::DATA;
+use rankwise_worker::error::error;
+use rankwise_worker::ids::random_u64;
+
+pub(crate) use self::agents::{AgentLink, Agents, NodeEvent};
+pub(crate) use self::console::Console;
+pub(crate) use self::questions::Questions;
+use crate::agent::programs::Program;
+use crate::agent::protocol::{JobSpec, LogSpec};
+use crate::config::mistake::suggest;
+use crate::config::{GroupSpec, Roles, Settings};
+use crate::head::protocol::{HeadAddress, JobId, Want};
+use crate::head::{HeadClient, Purpose};
+use crate::placement::{Berth, NodeId, Request};
+use crate::process::role::{Entry, program_name};
+use crate::site::{Outpost, Site, job_outpost, token};
+use crate::supervisor::DeviceGroup;
+use crate::{Config, Error, ErrorKind};
+
+/// Of the driver's variables, only these go to other machines.
+pub(crate) const FORWARDED: [&str; 2] = ["RUST_LOG", "RUST_BACKTRACE"];
+
+/// What a job's supervisors share.
+pub(crate) struct Commons {
+    pub id: JobId,
+    pub config: Config,
+    pub settings: Settings,
+    pub head: HeadClient,
+    pub agents: Arc<Agents>,
+    pub console: Console,
+    pub is_one_machine: bool,
+    berths: Mutex<HashMap<String, Arc<[Berth]>>>,
+    next_id: AtomicU64,
+}
+
+impl Commons {
+    /// A number that this job has not used.
+    pub fn fresh_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub fn berths(&self, group: &str) -> Arc<[Berth]> {
+        self.berths.lock().get(group).cloned().unwrap_or_default()
+    }
+
+    /// How many of the job's ranks each node has.
+    pub fn ranks_by_node(&self) -> HashMap<NodeId, usize> {
+        let mut counts = HashMap::new();
+        self.berths
+            .lock()
+            .values()
+            .flat_map(|berths| berths.iter())
+            .for_each(|berth| *counts.entry(berth.node).or_default() += 1);
+        counts
+    }
+
+    /// Asks the head, and links to the nodes that it names.
+    pub async fn reserve(&self, want: Want) -> Result<(), Error> {
+        let grant = self.head.reserve(want, self.settings.placement_timeout).await?;
+        self.berths
+            .lock()
+            .extend(grant.groups.into_iter().map(|group| (group.demand.name, group.berths.into())));
+        self.agents.connect(grant.nodes).await
+    }
+
+    fn release(&self, group: &str) {
+        self.berths.lock().remove(group);
+        self.head.release(group);
+    }
+}
+
+pub(crate) struct Job {
+    commons: Arc<Commons>,
+    /// This cluster's own head and agent, on one machine.
+    outpost: Option<Arc<Outpost>>,
+    groups: Mutex<Groups>,
+    /// Groups are added and removed one change at a time.
+    changing: tokio::sync::Mutex<()>,
+    shut_down: tokio::sync::OnceCell<Result<(), Error>>,
+}
+
+#[derive(Default)]
+struct Groups {
+    list: Vec<Arc<DeviceGroup>>,
+    closed: Option<Error>,
+}
+
+fn trouble(cause: std::io::Error) -> Error {
+    error(ErrorKind::Spawn, format!("the cluster cannot start: {cause}"))
+}
+
+async fn job_spec(id: JobId, site: &Site, settings: &Settings) -> Result<JobSpec, Error> {
+    let is_standing = matches!(site, Site::Standing(_));
+    let program = if is_standing {
+        Some(tokio::task::spawn_blocking(Program::own).await.map_err(|cause| trouble(cause.into()))?)
+    } else {
+        None
+    };
+    let stamp = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
+    let as_text = |path: &std::path::PathBuf| path.to_str().is_some();
+    Ok(JobSpec {
+        job: id,
+        node: NodeId(0),
+        program: program.transpose().map_err(trouble)?,
+        entry: Entry::own()?.clone(),
+        directory: std::env::current_dir().ok().filter(|directory| is_standing && as_text(directory)),
+        env: FORWARDED
+            .iter()
+            .filter_map(|&name| Some((name.to_owned(), std::env::var(name).ok()?)))
+            .collect(),
+        liveness_timeout: settings.liveness_timeout,
+        shutdown_grace: settings.shutdown_grace,
+        start_timeout: settings.placement_timeout,
+        logs: LogSpec {
+            folder: settings.log_dir.clone(),
+            run: format!("{stamp}-{:08x}", id.0 >> 32),
+            max_size: settings.max_log_size,
+            keep_runs: settings.keep_runs,
+        },
+    })
+}
+
+impl Job {
+    /// Reserves the config's groups. Call it on the control runtime.
+    pub async fn start(
+        config: Config,
+        settings: Settings,
+        site: Site,
+        console: Console,
+    ) -> Result<Arc<Self>, Error> {
+        let liveness = settings.liveness_timeout;
+        let (outpost, address) = match (&site, job_outpost()) {
+            (Site::Standing(head), _) => (None, HeadAddress::Remote(head.clone())),
+            (Site::Job { .. }, Some(outpost)) => (None, outpost.address()),
+            _ => {
+                let outpost = Arc::new(Outpost::start(Purpose::OneMachine, None, liveness).await?);
+                (Some(outpost.clone()), outpost.address())
+            }
+        };
+        let id = JobId(random_u64().map_err(trouble)?);
+        let token = outpost.is_none().then(token::load).transpose()?;
+        let agents = Agents::new(job_spec(id, &site, &settings).await?, token, console.clone());
+        let title = config.experiment.clone().unwrap_or_else(program_name);
+        let name = format!(
+            "{title} (pid {} on {})",
+            std::process::id(),
+            rustix::system::uname().nodename().to_string_lossy()
+        );
+        let head = HeadClient::open(address, (id, name), liveness, agents.clone(), console.clone()).await?;
+        let (specs, is_one_machine) = (config.groups.clone(), outpost.is_some());
+        let commons = Commons {
+            id,
+            config,
+            settings,
+            head,
+            agents,
+            console,
+            is_one_machine,
+            berths: Mutex::default(),
+            next_id: AtomicU64::new(1),
+        };
+        let job = Arc::new(Self {
+            commons: Arc::new(commons),
+            outpost,
+            groups: Mutex::default(),
+            changing: tokio::sync::Mutex::new(()),
+            shut_down: tokio::sync::OnceCell::new(),
+        });
+        crate::signals::register(&job);
+
+        let agent_failed = async {
+            match job.outpost.as_deref().or(job_outpost()) {
+                Some(outpost) => outpost.failure().await,
+                None => std::future::pending().await,
+            }
+        };
+        let added = tokio::select! {
+            biased;
+            added = job.add_groups(|_| Ok(specs)) => added,
+            failure = agent_failed => Err(failure),
+        };
+        if let Err(failure) = added {
+            let _ = job.shut_down("the cluster did not start").await;
+            return Err(failure);
+        }
+        // An agent that froze cannot end its workers, but its keeper can.
+        if let Some((outpost, agent)) =
+            job.outpost.as_ref().map(Arc::downgrade).zip(job.commons.agents.all().pop())
+        {
+            tokio::spawn(async move {
+                agent.lost().await;
+                outpost.upgrade().inspect(|outpost| outpost.keeper.dismiss());
+            });
+        }
+        Ok(job)
+    }
+
+    fn groups(&self) -> Result<Vec<Arc<DeviceGroup>>, Error> {
+        let groups = self.groups.lock();
+        groups.closed.clone().map_or_else(|| Ok(groups.list.clone()), Err)
+    }
+
+    /// `read` gives the new groups, from those that there are. Call it on the control runtime.
+    pub async fn add_groups(
+        &self,
+        read: impl FnOnce(&[GroupSpec]) -> Result<Vec<GroupSpec>, Error>,
+    ) -> Result<(), Error> {
+        let _changing = self.changing.lock().await;
+        let specs = read(&self.groups()?.iter().map(|group| group.spec.clone()).collect::<Vec<_>>())?;
+        let commons = &self.commons;
+        let request = Request {
+            nproc_per_node: commons.config.nproc_per_node,
+            groups: specs.iter().map(|spec| spec.demand.clone()).collect(),
+        };
+        commons
+            .reserve(Want::Groups(request))
+            .await
+            .inspect_err(|_| specs.iter().for_each(|spec| commons.release(spec.name())))?;
+        if commons.ranks_by_node().values().sum::<usize>() > 128 {
+            crate::process::raise_descriptor_limit();
+        }
+        let data = DATA.handle().map_err(trouble)?;
+        for spec in specs {
+            let group = DeviceGroup::start(spec, commons.clone(), &data).await?;
+            let mut groups = self.groups.lock();
+            groups.closed.clone().map_or(Ok(()), Err)?;
+            groups.list.push(group);
+        }
+        Ok(())
+    }
+
+    pub async fn remove_group(&self, name: &str) -> Result<(), Error> {
+        let _changing = self.changing.lock().await;
+        let groups = self.groups()?;
+        let names: Vec<&str> = groups.iter().map(|group| group.spec.name()).collect();
+        let unknown =
+            || error(ErrorKind::Config, format!("there is no group `{name}`; {}", suggest(name, &names)));
+        let group = groups.iter().find(|group| group.spec.name() == name).ok_or_else(unknown)?;
+        if let Some(guest) =
+            groups.iter().find(|group| group.spec.demand.colocate_with.as_deref() == Some(name))
+        {
+            return Err(error(
+                ErrorKind::Config,
+                format!("group `{}` shares the devices of `{name}`; remove it first", guest.spec.name()),
+            ));
+        }
+        group.close("its device group was removed").await?;
+        self.groups.lock().list.retain(|other| !Arc::ptr_eq(other, group));
+        self.commons.release(name);
+        Ok(())
+    }
+
+    /// The device group that serves `role`.
+    pub fn home_of(&self, role: &str) -> Result<Arc<DeviceGroup>, Error> {
+        let groups = self.groups()?;
+        let named = groups.iter().find(|group| group.spec.roles.listed().iter().any(|listed| listed == role));
+        named.or_else(|| groups.iter().find(|group| group.spec.roles == Roles::Every)).cloned().ok_or_else(
+            || {
+                let roles: Vec<&str> =
+                    groups.iter().flat_map(|group| group.spec.roles.listed()).map(String::as_str).collect();
+                error(
+                    ErrorKind::Config,
+                    format!(
+                        "no device group has the role `{role}`; add it to a group's `workers`, or {}",
+                        suggest(role, &roles)
+                    ),
+                )
+            },
+        )
+    }
+
+    pub fn commons(&self) -> &Commons {
+        &self.commons
+    }
+
+    /// Ends every process and gives everything back. Call it on the control runtime, as often as you like.
+    pub async fn shut_down(&self, why: &str) -> Result<(), Error> {
+        let work = || async {
+            let reason = format!("the cluster was shut down: {why}");
+            let closed = error(ErrorKind::Stopped, &reason);
+            let groups = {
+                let mut groups = self.groups.lock();
+                groups.closed = Some(closed.clone());
+                groups.list.clone()
+            };
+            let stopped = futures::future::join_all(groups.iter().map(|group| group.close(&reason))).await;
+            // The agent first, so that it does not take the head's going for a fault.
+            if let Some(outpost) = &self.outpost {
+                outpost.close().await;
+            }
+            self.let_go(closed);
+            self.commons.console.flush().await;
+            stopped.into_iter().collect()
+        };
+        self.shut_down.get_or_init(work).await.clone()
+    }
+
+    /// Skips what is left of the grace.
+    pub fn hurry(&self) {
+        self.groups.lock().list.iter().for_each(|group| group.hurry());
+    }
+
+    fn let_go(&self, why: Error) {
+        self.commons.head.close(why);
+        self.commons.agents.lose(None, "was released");
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.let_go(error(ErrorKind::Stopped, "the cluster was dropped"));
+    }
+}

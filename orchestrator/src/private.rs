@@ -1,0 +1,50 @@
+//! What the macros' glue and the `rankwise` command need. None of it is stable.
+
+pub use linkme;
+pub use rankwise_worker::codec::Payload;
+pub use rankwise_worker::failure::{Failure, Raised};
+pub use rankwise_worker::ids::FunctionId;
+pub use rankwise_worker::registry::{Invocation, Object, RANKWISE_WORKER_TYPES, WorkerType, wire};
+
+#[cfg(feature = "cli")]
+pub use crate::cli::main as cli;
+pub use crate::dispatch::arguments::{Arguments, Packer};
+pub use crate::dispatch::columns::{Field, common_count};
+pub use crate::dispatch::probe::{Probe, Whole};
+pub use crate::dispatch::send::{call, launch, spawn};
+pub use crate::dispatch::spec::{
+    Audience, Checkpoint, Fallible, FunctionSpec, WorkerSpec, by_default, constructed, has_role,
+    roles_or_default,
+};
+use crate::process::role::{self, Entry};
+
+/// The `collect` modes.
+pub mod collect {
+    pub use crate::dispatch::collect::{all, custom, first, flatten, mean};
+}
+
+/// The traits that the glue's method calls resolve through. They have no names here, so they hide none of the user's.
+pub mod glue {
+    pub use rankwise_worker::failure::{DescribeChain as _, DescribeDebug as _, DescribeDisplay as _};
+
+    pub use crate::dispatch::probe::{
+        HasNoSum as _, HasOwnSum as _, IsBatch as _, IsNumeric as _, IsPlain as _, IsSharedBatch as _,
+    };
+    pub use crate::dispatch::spec::NoRolesOnTheStruct as _;
+}
+
+/// As `init`, in a test. Children reach it by running that test again.
+pub fn init_test(module: &str, function: &str) {
+    // The harness names a test by its path without the crate.
+    let name =
+        module.split_once("::").map_or(function.to_owned(), |(_, module)| format!("{module}::{function}"));
+    role::assume(Entry::Test(name));
+}
+
+/// Runs an entry point's body.
+///
+/// # Panics
+/// When the process cannot start a runtime, as with `#[tokio::main]`.
+pub fn block_on<T>(body: impl Future<Output = T>) -> T {
+    tokio::runtime::Runtime::new().expect("a tokio runtime should start").block_on(body)
+}

@@ -1,0 +1,125 @@
+//! The keeper: the agent's parent, which does nothing until one of the two processes around it dies.
+//!
+//! If the agent is killed, its workers and their descendants fall to the keeper, which ends them. If the keeper
+//! is killed, the agent sees their socket close and ends them itself. So no single SIGKILL leaves an orphan.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rankwise_worker::handover;
+use rustix::process::{Pid, getpid, getppid};
+use tokio::io::AsyncReadExt;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::ladder::{Ladder, ORPHAN_GRACE, STEP};
+use super::role::{Entry, OWN_EXECUTABLE, Role, program_name};
+use super::tree::{self, Family};
+use crate::agent::AgentSpec;
+use crate::signals::Endings;
+
+/// An agent that was told to leave and has not, is frozen.
+const AGENT_GRACE: Duration = ORPHAN_GRACE.saturating_add(Duration::from_millis(700));
+
+/// Starts `role` from this executable, and hands it `spec`. It stays for as long as the socket is open.
+fn start(role: Role, spec: &AgentSpec) -> io::Result<(std::process::Command, UnixStream)> {
+    let entry = Entry::own().map_err(io::Error::other)?;
+    let (command, lifeline) = entry.command(Path::new(OWN_EXECUTABLE), role, &program_name())?;
+    handover::send_blocking(&lifeline, spec, &[])?;
+    Ok((command, lifeline))
+}
+
+/// Ends when the other end of `lifeline` is closed.
+pub(crate) async fn severed(lifeline: UnixStream) {
+    if let Ok(mut lifeline) =
+        lifeline.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(lifeline))
+    {
+        while lifeline.read(&mut [0]).await.is_ok_and(|len| len > 0) {}
+    }
+}
+
+async fn orphaned(lifeline: Option<UnixStream>) {
+    let Some(lifeline) = lifeline else { return std::future::pending().await };
+    let parent = getppid();
+    // A child that the driver forked without exec holds the socket open after the driver's death.
+    let reparented = async {
+        while getppid() == parent {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    };
+    tokio::select! {
+        () = severed(lifeline) => {}
+        () = reparented => {}
+    }
+}
+
+/// Runs an agent, and returns its exit status once no descendant is left.
+pub(crate) fn keep(spec: &AgentSpec, lifeline: Option<UnixStream>) -> io::Result<i32> {
+    tree::adopt_orphans()?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let (mut child_ended, mut endings) = (signal(SignalKind::child())?, Endings::listen()?);
+        let (mut command, to_agent) = start(Role::Agent, spec)?;
+        let agent = Pid::from_child(&command.spawn()?);
+        drop(command);
+        let mut to_agent = Some(to_agent);
+        let mut orphaned = std::pin::pin!(orphaned(lifeline));
+        let (mut ladder, mut status) = (None::<Ladder>, None);
+        loop {
+            let mut grace = None;
+            tokio::select! {
+                _ = child_ended.recv() => {}
+                () = tokio::time::sleep(STEP), if ladder.is_some() => {}
+                () = &mut orphaned, if to_agent.is_some() => grace = Some(AGENT_GRACE),
+                number = endings.next() => {
+                    status.get_or_insert(128 + number);
+                    grace = Some(AGENT_GRACE);
+                }
+            }
+            let (ended, any_left) = tree::reap();
+            if let Some((_, end)) = ended.iter().find(|(pid, _)| *pid == agent) {
+                status.get_or_insert(end.exit_status().unwrap_or(1));
+                grace = Some(ORPHAN_GRACE);
+            }
+            if !any_left {
+                return Ok(status.unwrap_or(1));
+            }
+            let now = Instant::now();
+            if let Some(grace) = grace {
+                to_agent = None;
+                ladder.get_or_insert(Ladder::new(now, grace)).hasten(now, grace);
+            }
+            if let Some(signal) = ladder.as_mut().and_then(|ladder| ladder.step(now)) {
+                let family = Family::look();
+                family.signal(family.children(getpid()), signal);
+            }
+        }
+    })
+}
+
+/// A keeper that is this process's child.
+pub(crate) struct Keeper {
+    lifeline: UnixStream,
+    exited: tokio::sync::watch::Receiver<Option<std::process::ExitStatus>>,
+}
+
+impl Keeper {
+    /// Call it on the control runtime, which reaps the child.
+    pub fn start(spec: &AgentSpec) -> io::Result<Self> {
+        let (command, lifeline) = start(Role::Keeper, spec)?;
+        let mut child = tokio::process::Command::from(command).spawn()?;
+        let (exit, exited) = tokio::sync::watch::channel(None);
+        tokio::spawn(async move { exit.send_replace(child.wait().await.ok()) });
+        Ok(Self { lifeline, exited })
+    }
+
+    /// Waits until the keeper has exited, which it does last of all.
+    pub async fn exited(&self) -> Option<std::process::ExitStatus> {
+        self.exited.clone().wait_for(Option::is_some).await.ok().and_then(|status| *status)
+    }
+
+    /// Tells the keeper to end everything below it.
+    pub fn dismiss(&self) {
+        let _ = self.lifeline.shutdown(std::net::Shutdown::Both);
+    }
+}
