@@ -42,6 +42,9 @@ mod cluster;
 mod config;
 mod dispatch;
 mod folders;
+#[cfg(feature = "__fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod group;
 mod head;
 mod inventory;

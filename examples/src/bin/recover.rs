@@ -1,9 +1,9 @@
-//! Counts the primes below two million, loses a rank halfway, and still ends with the exact count.
+//! Counts the primes below 200,000, loses a rank halfway, and still ends with the exact count.
 
 use rankwise::{Cluster, Config, Device, ErrorKind, GroupConfig, worker};
 
 const BATCHES: u32 = 20;
-const BATCH_SIZE: u32 = 100_000;
+const BATCH_SIZE: u32 = 10_000;
 
 #[derive(Default)]
 struct Counter {

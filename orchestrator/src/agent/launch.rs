@@ -89,9 +89,9 @@ impl Launch {
             }
             Ask::LastOutput(rank) => match self.workers.get(&rank) {
                 Some(worker) => {
-                    return worker
-                        .output
-                        .with_last_lines(move |lines| FromAgent::Answer(question, Answer::LastOutput(lines)));
+                    return worker.output.with_last_lines(move |lines| {
+                        FromAgent::Answer(question, Answer::LastOutput(lines))
+                    });
                 }
                 None => Err(not_running()),
             },

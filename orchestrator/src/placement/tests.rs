@@ -1,6 +1,7 @@
 use std::collections::HashSet;
 
 use proptest::prelude::*;
+use proptest::strategy::Strategy;
 use proptest::test_runner::RngSeed;
 use rankwise_worker::error::Report;
 
@@ -96,7 +97,7 @@ fn a_refusal_sets_need_against_supply() {
     ");
 }
 
-fn demands() -> impl prop::strategy::Strategy<Value = Demand> {
+fn demands() -> impl Strategy<Value = Demand> {
     let ranks = prop_oneof![
         (1..5_usize).prop_map(Ranks::Count),
         prop::collection::btree_set(0..12_usize, 2)
@@ -110,18 +111,13 @@ fn demands() -> impl prop::strategy::Strategy<Value = Demand> {
             super::Strategy::StrictSpread,
         ][..],
     ));
-    prop::strategy::Strategy::prop_map(
-        (ranks, 1..3_usize, strategy, 0..3_u64),
-        |(ranks, width, strategy, cores)| Demand {
-            strategy: strategy.filter(|_| matches!(ranks, Ranks::Count(_))),
-            devices_per_rank: width,
-            cpus_per_rank: Millicores(cores * 500),
-            ..Demand::new("g", Device::Gpu, ranks)
-        },
-    )
+    (ranks, 1..3_usize, strategy, 0..3_u64).prop_map(|(ranks, width, strategy, cores)| Demand {
+        strategy: strategy.filter(|_| matches!(ranks, Ranks::Count(_))),
+        devices_per_rank: width,
+        cpus_per_rank: Millicores(cores * 500),
+        ..Demand::new("g", Device::Gpu, ranks)
+    })
 }
-
-use prop::strategy::Strategy as _;
 
 proptest! {
     #![proptest_config(ProptestConfig {

@@ -178,7 +178,9 @@ impl Run {
         let (tell, group, weak) = (self.tell.clone(), self.spec.name().to_owned(), Arc::downgrade(share));
         share.agent.watch(self.id, move |event| match event {
             NodeEvent::Lost(why) => {
-                drop(weak.upgrade().map(|share| tell(Event::Lost(share.lost(&group, &why)))))
+                if let Some(share) = weak.upgrade() {
+                    tell(Event::Lost(share.lost(&group, &why)));
+                }
             }
             NodeEvent::Ended(RankEnded { rank, ending, place, output }) => {
                 let kind = if ending == Ending::Overdue { ErrorKind::Stopped } else { ErrorKind::WorkerLost };

@@ -1,0 +1,69 @@
+//! The fuzzers' ways in. Each must survive any input, and checks what must hold of whatever it accepts.
+
+use std::collections::HashSet;
+
+use futures::FutureExt;
+use rankwise_worker::codec::decode_message;
+use rankwise_worker::lane::Frame;
+use rankwise_worker::protocol::{Reply, Request, ToWorker};
+
+use crate::agent::protocol::{FromAgent, Hello, ToAgent};
+use crate::calls::relay::{Down, Up};
+use crate::config::{MAX_RANKS, Ranks};
+use crate::head::protocol::{FromHead, HostPort, ToHead};
+use crate::inventory::mask::{self, Installed};
+
+/// Every kind of message and frame that a peer can send.
+pub fn messages(bytes: &[u8]) {
+    fn both<T: serde::de::DeserializeOwned>(mut bytes: &[u8]) {
+        let _ = decode_message::<T>(bytes);
+        let _ = Frame::<T>::read(&mut bytes, 1 << 16).now_or_never();
+    }
+    let decoders = [
+        both::<ToHead>,
+        both::<FromHead>,
+        both::<Hello>,
+        both::<ToAgent>,
+        both::<FromAgent>,
+        both::<ToWorker>,
+        both::<Request>,
+        both::<Reply>,
+        both::<Down>,
+        both::<Up>,
+    ];
+    decoders.iter().for_each(|decode| decode(bytes));
+}
+
+/// The `ranks` of a group.
+pub fn ranks(text: &str) {
+    match Ranks::parse(text) {
+        Ok(Ranks::Count(count)) => assert!((1..=MAX_RANKS).contains(&count)),
+        Ok(Ranks::Slots(slots)) => assert!(!slots.is_empty() && slots.iter().all(|&slot| slot < MAX_RANKS)),
+        Err(_) => {}
+    }
+}
+
+/// Device masks.
+pub fn masks(text: &str) {
+    let uuids = ["GPU-aa11", "GPU-aa22", "GPU-bb33"].map(String::from);
+    for entries in [
+        mask::cuda(text, &Installed::Known(&uuids)),
+        mask::cuda(text, &Installed::Counted(8)),
+        mask::ascend(text, 16),
+    ] {
+        assert_eq!(entries.iter().collect::<HashSet<_>>().len(), entries.len());
+        assert!(entries.iter().all(|entry| text.contains(entry) && !entry.contains(',')));
+    }
+    let _ = text.parse::<crate::inventory::StandIn>();
+}
+
+/// Host lists and addresses.
+pub fn hosts(text: &str) {
+    let hosts = crate::site::hosts::expand(text).unwrap_or_default();
+    assert!(
+        hosts
+            .iter()
+            .all(|host| !host.is_empty() && !host.starts_with('-') && !host.contains([' ', ';', '\'', '[']))
+    );
+    let _ = text.parse::<HostPort>();
+}

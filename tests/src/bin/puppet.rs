@@ -1,0 +1,118 @@
+//! A driver that does what its standard input says.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use rankwise::{Cluster, Config, Error, ErrorKind};
+use rankwise_tests::probe::ProbeGroup;
+use rankwise_tests::puppet::{ANSWER, Fault, Order};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::task::JoinSet;
+
+#[derive(Default)]
+struct Puppet {
+    cluster: Option<Cluster>,
+    probes: Vec<ProbeGroup>,
+    turn: usize,
+    background: JoinSet<Result<(), Error>>,
+    joining: Arc<AtomicBool>,
+}
+
+fn answer(outcome: Result<Value, Error>) {
+    let fault = |error: Error| Fault {
+        kind: error.kind(),
+        rank: error.rank(),
+        node: error.node().map(str::to_owned),
+        text: error.to_string(),
+    };
+    println!("{ANSWER}{}", json!(outcome.map_err(fault)));
+}
+
+async fn swamp(probe: &ProbeGroup, number: u64) -> Result<(), Error> {
+    let call = probe.echo(number);
+    let outcome = match number % 4 {
+        0 => call.start().await.now_or_never().unwrap_or(Ok(number)),
+        1 => call.timeout(Duration::from_micros(number % 5000)).await,
+        _ => call.await,
+    };
+    outcome
+        .map(|echo| assert_eq!(echo, number))
+        .or_else(|error| if error.kind() == ErrorKind::Timeout { Ok(()) } else { Err(error) })
+}
+
+impl Puppet {
+    async fn obey(&mut self, order: Order) -> Result<Value, Error> {
+        let probe = || self.probes[self.turn].clone();
+        match order {
+            Order::Start(yaml) => self.cluster = Some(Cluster::start(Config::from_yaml(&yaml)?).await?),
+            Order::Spawn(role, act) => {
+                self.probes
+                    .push(ProbeGroup::spawn_in(self.cluster.as_ref().expect("a cluster"), &role, act).await?);
+                self.turn = self.probes.len() - 1;
+            }
+            Order::Turn(turn) => self.turn = turn,
+            Order::Facts => return Ok(json!(probe().facts().await?)),
+            Order::Act(act) => probe().act(act).await?,
+            Order::Begin(act) => drop(self.background.spawn(probe().act(act).start().await)),
+            Order::OnDrop(act) => probe().arrange(Some(act), None).await?,
+            Order::Haul(len) => {
+                let (probe, joining) = (probe(), self.joining.clone());
+                self.background.spawn(async move {
+                    for _ in 0..1000 {
+                        assert_eq!(probe.exchange("x".repeat(len), len).await?.len(), len);
+                        if joining.load(Ordering::Relaxed) {
+                            break;
+                        }
+                    }
+                    Ok(())
+                });
+            }
+            Order::Join => {
+                self.joining.store(true, Ordering::Relaxed);
+                std::mem::take(&mut self.background)
+                    .join_all()
+                    .await
+                    .into_iter()
+                    .collect::<Result<(), _>>()?;
+            }
+            Order::Swamp(count) => {
+                let probe = probe();
+                futures::stream::iter(0..count)
+                    .map(Ok)
+                    .try_for_each_concurrent(2000, |number| swamp(&probe, number))
+                    .await?;
+            }
+            Order::Time(count) => {
+                let (probe, mut times) = (probe(), Vec::new());
+                for number in 0..count as u64 {
+                    let start = Instant::now();
+                    assert_eq!(probe.echo(number).await?, number);
+                    times.push(start.elapsed());
+                }
+                return Ok(json!(times));
+            }
+            Order::TakeCtrlC(act) => {
+                let ctrl_c = rankwise::take_over_ctrl_c()?;
+                answer(Ok(Value::Null));
+                ctrl_c.await;
+                probe().act(act).await?;
+            }
+            Order::Exit(status) => std::process::exit(status),
+            Order::Panic => panic!("the driver panics on purpose"),
+        }
+        Ok(Value::Null)
+    }
+}
+
+#[rankwise::main]
+async fn main() -> anyhow::Result<()> {
+    let mut puppet = Puppet::default();
+    let mut orders = BufReader::new(tokio::io::stdin()).lines();
+    while let Some(line) = orders.next_line().await? {
+        answer(puppet.obey(serde_json::from_str(&line)?).await);
+    }
+    Ok(())
+}

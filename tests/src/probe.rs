@@ -1,0 +1,228 @@
+//! A worker that reports on itself and misbehaves on request.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::Context as _;
+use rankwise::{Context, worker};
+use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
+
+use crate::{PATIENCE, eventually, processes};
+
+/// Something for a rank to do.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Act {
+    /// Prints a line, and exits with this status.
+    Exit(i32),
+    /// Prints a line, and gets SIGKILL.
+    Kill,
+    /// Gets SIGSEGV.
+    Crash,
+    /// Gets SIGSTOP.
+    Freeze,
+    /// Panics.
+    Panic,
+    /// Returns an error with a cause.
+    Fail,
+    /// Blocks for longer than any test runs.
+    Hang,
+    /// Keeps a core busy.
+    Spin(Duration),
+    /// Sleeps.
+    Sleep(Duration),
+    /// Waits until the call is cancelled.
+    AwaitCancel,
+    /// Waits until this file exists.
+    Await(PathBuf),
+    /// Makes this file, with the rank's number as its extension.
+    Touch(PathBuf),
+    /// Prints so many MiB, with or without line ends.
+    Flood(usize, bool),
+    /// Starts a process that leaves its session, forks again and ignores SIGTERM, and writes its id to this file.
+    Daemonize(PathBuf),
+    /// Does the inner act on this rank only.
+    On(usize, Box<Act>),
+    /// Does the inner act only at this restart count.
+    InLife(usize, Box<Act>),
+    /// Does these in turn.
+    All(Vec<Act>),
+}
+
+impl Act {
+    /// Limits it to one rank.
+    pub fn on(self, rank: usize) -> Self {
+        Self::On(rank, Box::new(self))
+    }
+
+    /// Follows it with `next`.
+    pub fn then(self, next: Self) -> Self {
+        Self::All(vec![self, next])
+    }
+
+    /// Does it.
+    ///
+    /// # Errors
+    /// When that is the act.
+    pub fn perform(&self, ctx: &Context) -> anyhow::Result<()> {
+        let end_with = |signal| {
+            eprintln!("last words of rank {}", ctx.rank());
+            processes::signal(std::process::id(), signal);
+        };
+        match self {
+            Self::Exit(status) => {
+                print!("last words of rank {}", ctx.rank());
+                std::process::exit(*status)
+            }
+            Self::Kill => end_with(Signal::KILL),
+            // Rust's own handler swallows one that is not a stack overflow, and then steps aside.
+            Self::Crash => (0..1000).for_each(|_| {
+                end_with(Signal::SEGV);
+                std::thread::sleep(Duration::from_millis(20));
+            }),
+            Self::Freeze => {
+                end_with(Signal::STOP);
+                // The signal may reach another thread first.
+                std::thread::sleep(10 * PATIENCE);
+            }
+            Self::Panic => panic!("on purpose"),
+            Self::Fail => {
+                println!("about to fail");
+                return Err(std::io::Error::other("the disk is full")).context("saving failed");
+            }
+            Self::Hang => std::thread::sleep(10 * PATIENCE),
+            Self::Spin(length) => {
+                let start = Instant::now();
+                while start.elapsed() < *length {}
+            }
+            Self::Sleep(length) => std::thread::sleep(*length),
+            Self::AwaitCancel => eventually("the call is cancelled", || ctx.is_cancelled()),
+            Self::Await(path) => eventually("the file exists", || path.exists()),
+            Self::Touch(path) => std::fs::write(path.with_extension(ctx.rank().to_string()), "")?,
+            Self::Flood(mebibytes, line_ends) => {
+                let piece = [&[b'x'; 1023][..], if *line_ends { b"\n" } else { b"x" }].concat().repeat(64);
+                (0..mebibytes * 16).try_for_each(|_| std::io::stdout().write_all(&piece))?;
+            }
+            Self::Daemonize(path) => {
+                let script = "trap '' TERM; sleep 600 & echo $! >\"$0\"";
+                Command::new("setsid").args(["sh", "-c", script]).arg(path).stdin(Stdio::null()).status()?;
+            }
+            Self::On(rank, act) if *rank == ctx.rank() => act.perform(ctx)?,
+            Self::InLife(life, act) if *life == ctx.restart_count() => act.perform(ctx)?,
+            Self::On(..) | Self::InLife(..) => {}
+            Self::All(acts) => acts.iter().try_for_each(|act| act.perform(ctx))?,
+        }
+        Ok(())
+    }
+}
+
+/// What a rank knows about itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Facts {
+    pub pid: u32,
+    pub agent: u32,
+    pub rank: usize,
+    pub local_rank: usize,
+    pub node_rank: usize,
+    pub restart_count: usize,
+    pub device_index: Option<usize>,
+    pub seeds: (u64, u64),
+    pub driver_args: Vec<String>,
+    pub env: BTreeMap<String, String>,
+}
+
+/// The worker.
+pub struct Probe {
+    ctx: Context,
+    log: Vec<u64>,
+    on_drop: Option<Act>,
+    on_snapshot: Option<Act>,
+}
+
+#[worker]
+impl Probe {
+    fn new(ctx: &Context, on_build: Option<Act>) -> anyhow::Result<Self> {
+        on_build.map(|act| act.perform(ctx)).transpose()?;
+        Ok(Self { ctx: ctx.clone(), log: Vec::new(), on_drop: None, on_snapshot: None })
+    }
+
+    #[function]
+    fn facts(ctx: &Context) -> Facts {
+        Facts {
+            pid: std::process::id(),
+            agent: std::os::unix::process::parent_id(),
+            rank: ctx.rank(),
+            local_rank: ctx.local_rank(),
+            node_rank: ctx.node_rank(),
+            restart_count: ctx.restart_count(),
+            device_index: ctx.device_index(),
+            seeds: (ctx.seed(), ctx.rank_seed()),
+            driver_args: ctx.driver_args().to_vec(),
+            env: std::env::vars().collect(),
+        }
+    }
+
+    #[function(collect = "first")]
+    fn act(ctx: &Context, act: Act) -> anyhow::Result<()> {
+        act.perform(ctx)
+    }
+
+    /// Gives the restart count of the try that succeeded.
+    #[function(collect = "first", retry)]
+    fn act_again(ctx: &Context, act: Act) -> anyhow::Result<usize> {
+        act.perform(ctx).map(|()| ctx.restart_count())
+    }
+
+    /// Appends to the rank's log, and gives the log's length.
+    #[function]
+    fn note(&mut self, ctx: &Context, entry: u64, before: Option<Act>) -> anyhow::Result<usize> {
+        before.map(|act| act.perform(ctx)).transpose()?;
+        self.log.push(entry);
+        Ok(self.log.len())
+    }
+
+    #[function]
+    fn log(&self) -> Vec<u64> {
+        self.log.clone()
+    }
+
+    #[function(collect = "first")]
+    fn arrange(&mut self, on_drop: Option<Act>, on_snapshot: Option<Act>) {
+        (self.on_drop, self.on_snapshot) = (on_drop, on_snapshot);
+    }
+
+    /// Gives a text of `len` bytes, whatever it got.
+    #[function(collect = "first")]
+    fn exchange(_text: String, len: usize) -> String {
+        "y".repeat(len)
+    }
+
+    #[function(collect = "first")]
+    fn echo(number: u64) -> u64 {
+        number
+    }
+
+    #[snapshot]
+    fn save(&self, ctx: &Context) -> anyhow::Result<(usize, Vec<u64>)> {
+        self.on_snapshot.as_ref().map(|act| act.perform(ctx)).transpose()?;
+        Ok((ctx.rank(), self.log.clone()))
+    }
+
+    #[restore]
+    fn load(&mut self, ctx: &Context, (rank, log): (usize, Vec<u64>)) {
+        assert_eq!(rank, ctx.rank(), "each rank gets its own state back");
+        self.log = log;
+    }
+}
+
+impl Drop for Probe {
+    fn drop(&mut self) {
+        if let Some(act) = self.on_drop.take() {
+            let _ = act.perform(&self.ctx);
+        }
+    }
+}

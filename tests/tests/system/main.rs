@@ -1,0 +1,42 @@
+//! Whole-system tests on one machine, with real processes.
+
+mod calls;
+mod command;
+mod devices;
+mod dispatch;
+mod failures;
+mod output;
+mod recovery;
+mod shutdown;
+mod workers;
+
+use std::path::Path;
+use std::process::Command;
+
+use rankwise_tests::eventually;
+use rankwise_tests::puppet::Program;
+
+/// A command whose devices and thread counts owe nothing to the machine that runs the tests.
+fn clean(program: &str) -> Command {
+    let mut command = Command::new(program);
+    for name in ["CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES", "OMP_NUM_THREADS", "RAYON_NUM_THREADS"]
+    {
+        command.env_remove(name);
+    }
+    command.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    command
+}
+
+fn puppet(variables: &[(&str, &str)]) -> Program {
+    Program::start(clean(env!("CARGO_BIN_EXE_puppet")).envs(variables.iter().copied()))
+}
+
+/// Waits until each of `ranks` ranks has done `Act::Touch(path)`.
+#[track_caller]
+fn await_touch(path: &Path, ranks: usize) {
+    eventually("the ranks get there", || touched(path, ranks));
+}
+
+fn touched(path: &Path, ranks: usize) -> bool {
+    (0..ranks).all(|rank| path.with_extension(rank.to_string()).exists())
+}
