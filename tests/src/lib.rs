@@ -48,3 +48,14 @@ macro_rules! assert_says {
         $(assert!(text.contains(&*$piece), "expected {:?} in:\n{text}", $piece);)+
     }};
 }
+
+/// The manual's Rust snippets, which must compile.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../README.md")]
+    mod readme {}
+    #[doc = include_str!("../../docs/workers.md")]
+    mod workers {}
+    #[doc = include_str!("../../docs/failures.md")]
+    mod failures {}
+}

@@ -68,7 +68,7 @@ const KEPT: usize = 1 << 20;
 pub struct Program {
     child: Child,
     mark: String,
-    answers: Receiver<String>,
+    answers: Mutex<Receiver<String>>,
     output: Arc<Mutex<String>>,
     readers: Vec<std::thread::JoinHandle<()>>,
 }
@@ -97,7 +97,7 @@ impl Program {
         };
         let readers =
             vec![read(Box::new(child.stdout.take().unwrap())), read(Box::new(child.stderr.take().unwrap()))];
-        Self { child, mark: format!("TEST_MARK={mark}"), answers, output, readers }
+        Self { child, mark: format!("TEST_MARK={mark}"), answers: Mutex::new(answers), output, readers }
     }
 
     /// Its process id.
@@ -123,7 +123,7 @@ impl Program {
 
     /// The next answer, if one comes within `limit`.
     pub fn answer_within<T: DeserializeOwned>(&self, limit: Duration) -> Option<Result<T, Fault>> {
-        self.answers.recv_timeout(limit).ok().map(|json| serde_json::from_str(&json).unwrap())
+        self.answers.lock().unwrap().recv_timeout(limit).ok().map(|json| serde_json::from_str(&json).unwrap())
     }
 
     /// The next answer.

@@ -115,6 +115,8 @@ fn each_mistake_shows_its_line_and_its_fix() {
         PLAIN.replace("orm]", "sampler]"),
         PLAIN.replace("alpha", "zeta"),
         PLAIN.replace("    ranks: 2", "\tranks: 2"),
+        PLAIN.replace("ranks: 2", "ranks:\u{a0}2"),
+        format!("```yaml\n{PLAIN}```\n"),
         extra("mesh: {dp: 2, tp: 2}"),
         extra("colocate_with: zetta"),
         extra("colocate_with: alpha"),

@@ -139,6 +139,21 @@ impl Open {
     }
 }
 
+/// Something hard to see, near `line`, that comes with pasted text and is the likely cause of a syntax error.
+fn pasting_slip(text: &str, line: usize) -> Option<(Position, &'static str)> {
+    text.lines().zip(1..).skip(line.saturating_sub(3)).take(4).find_map(|(text, line)| {
+        let at = |column| Position { line, column, len: 1 };
+        let column_of = |wanted| text.chars().position(|letter| letter == wanted);
+        if text.starts_with("```") {
+            Some((at(0), "remove this Markdown fence"))
+        } else if text.trim_start_matches(' ').starts_with('\t') {
+            Some((at(column_of('\t')?), "indent with spaces, not tabs"))
+        } else {
+            Some((at(column_of('\u{a0}')?), "this is a no-break space; type a plain one"))
+        }
+    })
+}
+
 pub(super) fn parse(text: &str) -> Result<Node, Mistake> {
     let mut anchors = HashMap::<usize, Measured>::new();
     let mut open = Vec::<Open>::new();
@@ -146,8 +161,8 @@ pub(super) fn parse(text: &str) -> Result<Node, Mistake> {
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| {
             let at = Position { line: error.marker().line(), column: error.marker().col(), len: 1 };
-            let fix =
-                "check the indentation (spaces, not tabs), the quotes and the brackets here and just above";
+            let (at, fix) = pasting_slip(text, at.line)
+                .unwrap_or((at, "check the indentation, the quotes and the brackets here and just above"));
             Mistake::new(Some(at), format!("this is not valid YAML: {}", error.info()), fix)
         })?;
         let at = position(&span);

@@ -10,7 +10,6 @@ use rankwise::{Cluster, Error, ErrorKind, testing};
 use rankwise_tests::probe::{Act, ProbeGroup};
 use rankwise_tests::{PATIENCE, cpu, eventually, processes};
 
-const LIVENESS: Duration = Duration::from_millis(600);
 const GRACE: Duration = Duration::from_millis(500);
 
 #[derive(Parser)]
@@ -19,6 +18,9 @@ struct Options {
     faults: usize,
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    /// Each freeze costs this long. On a busy machine, too short a limit makes faults of its own.
+    #[arg(long, default_value_t = 600)]
+    liveness_ms: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -101,11 +103,11 @@ impl Chaos {
     }
 
     /// One cluster's life.
-    async fn episode(&mut self) -> anyhow::Result<()> {
+    async fn episode(&mut self, liveness: Duration) -> anyhow::Result<()> {
         const ALL: &[Kind] = &[Kind::Kill, Kind::Freeze, Kind::Panic, Kind::Exit];
         self.ranks = self.rng.usize(1..5);
         let cluster =
-            Cluster::start(cpu(self.ranks, 100).liveness_timeout(LIVENESS).shutdown_grace(GRACE).build()?)
+            Cluster::start(cpu(self.ranks, 100).liveness_timeout(liveness).shutdown_grace(GRACE).build()?)
                 .await?;
 
         let (_, rank, act) = self.fault(Phase::Spawn, ALL);
@@ -183,7 +185,9 @@ async fn main() -> anyhow::Result<()> {
     Cluster::start(cpu(1, 0).build()?).await?.shutdown().await?;
     let (_, descriptors, files) = belongings();
     while chaos.tally.values().sum::<usize>() < options.faults {
-        tokio::time::timeout(PATIENCE, chaos.episode()).await.context("an episode hung")??;
+        tokio::time::timeout(PATIENCE, chaos.episode(Duration::from_millis(options.liveness_ms)))
+            .await
+            .context("an episode hung")??;
         ensure!(belongings().0 == 0, "a process outlived its cluster");
         eventually("descriptors and files are as before", || {
             belongings().1 <= descriptors && belongings().2 <= files

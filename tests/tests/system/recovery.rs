@@ -105,3 +105,13 @@ async fn stopping_during_a_restart_leaves_nothing_waiting() {
     let (waiting, stopped) = tokio::join!(probe.log(), probe.stop());
     assert_eq!((waiting.unwrap_err().kind(), stopped.is_ok()), (ErrorKind::Stopped, true));
 }
+
+#[test]
+fn a_short_run_of_the_chaos_program_finds_nothing() {
+    let mut chaos = crate::clean(env!("CARGO_BIN_EXE_chaos"));
+    let (status, output) =
+        rankwise_tests::puppet::Program::start(chaos.args(["--faults", "12", "--liveness-ms", "2000"]))
+            .finish();
+    assert_eq!(status, Some(0));
+    assert_says!(output, "and nothing wrong or left");
+}
