@@ -93,7 +93,17 @@ pub(crate) struct Flight<T> {
     pub group: Arc<DeviceGroup>,
     pub finish: Box<dyn FnOnce(Settled) -> Result<T, Error> + Send>,
     /// The object of a free function, which lives for this call only.
-    pub transient: Option<Transient>,
+    pub transient: Launched,
+}
+
+/// Holds a free function's object, and lets it go in good order if the call is dropped or fails.
+#[derive(Default)]
+pub(crate) struct Launched(pub Option<Transient>);
+
+impl Drop for Launched {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Transient::stop_when_idle);
+    }
 }
 
 enum Stage<T> {
@@ -122,16 +132,17 @@ impl<T: Send + 'static> Future for Pending<T> {
             return Poll::Pending;
         };
         let outcome = outcome.map(finish);
-        if let (Ok(_), None) = (&outcome, &transient) {
+        if let (Ok(_), None) = (&outcome, &transient.0) {
             return outcome.map_or(Poll::Pending, Poll::Ready);
         }
         let landing = async move {
+            let mut transient = transient;
             let result = match outcome {
                 Ok(result) => result,
                 Err(report) => Err(group.explain(*report).await),
             };
             // After a failure other ranks may still be busy, and the error must not wait for them.
-            if let Some(transient) = transient.filter(|_| result.is_ok()) {
+            if let Some(transient) = transient.0.take_if(|_| result.is_ok()) {
                 transient.stop().await?;
             }
             result

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use futures::future::{join_all, try_join_all};
+use rankwise_worker::background::CONTROL;
 use rankwise_worker::codec::Payload;
 use rankwise_worker::error::{Report, error};
 use rankwise_worker::ids::ObjectId;
@@ -200,6 +201,19 @@ impl Transient {
     pub async fn stop(mut self) -> Result<(), Error> {
         self.is_kept = true;
         self.group.stop().await
+    }
+
+    /// For a free function whose result nobody wants: ranks that have the call finish it, and then go.
+    pub fn stop_when_idle(mut self) {
+        let (home, object) = (self.group.home(None).clone(), self.group.object());
+        if let Some(control) = CONTROL.handle().ok().filter(|_| !home.queue.lock().busy_ranks().is_empty()) {
+            self.is_kept = true;
+            let dropped = home.queue.destroy(object);
+            control.spawn(async move {
+                futures::future::OptionFuture::from(dropped).await;
+                home.part(Parting::Orderly).await
+            });
+        }
     }
 
     fn give_up(&mut self) -> Vec<impl Future<Output = Result<(), Error>> + use<>> {

@@ -67,6 +67,7 @@ pub(super) struct State {
     evictions: Vec<(Option<JobId>, oneshot::Sender<()>)>,
     /// For what dead workers left behind.
     strays: Option<Ladder>,
+    unkillable: Vec<Pid>,
     next_sweep: Option<Task>,
     exit: Option<oneshot::Sender<i32>>,
     leaving: Option<i32>,
@@ -89,6 +90,7 @@ impl Actor for Agent {
             evicted: VecDeque::new(),
             evictions: Vec::new(),
             strays: None,
+            unkillable: Vec::new(),
             next_sweep: None,
             exit: Some(exit),
             leaving: None,
@@ -210,7 +212,20 @@ impl State {
                 self.launches.values().flat_map(Launch::pids).collect();
             let family = any_left.then(Family::look);
             let mut strays = family.as_ref().map_or(Vec::new(), |family| family.children(getpid()));
-            strays.retain(|pid| !workers.contains(pid));
+            self.unkillable.retain(|pid| strays.contains(pid));
+            strays.retain(|pid| !workers.contains(pid) && !self.unkillable.contains(pid));
+            // One process that cannot be killed must not hold up every job on the node for good.
+            if self.strays.is_some_and(|ladder| ladder.has_failed(now)) {
+                for (pid, job) in strays.iter().flat_map(|pid| self.jobs.values().map(move |job| (pid, job)))
+                {
+                    let warning = format!(
+                        "process {pid} on node {}, which a worker left, survives SIGKILL and may hold a device",
+                        job.host.node
+                    );
+                    job.host.driver.send(&FromAgent::Warning(warning));
+                }
+                self.unkillable.append(&mut strays);
+            }
             self.strays =
                 (!strays.is_empty()).then(|| self.strays.unwrap_or(Ladder::new(now, Duration::ZERO)));
             if let Some((family, signal)) =

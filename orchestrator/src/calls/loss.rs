@@ -1,6 +1,6 @@
 //! What the table does as its processes come and go.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use rankwise_worker::error::{Report, Whereabouts};
 use rankwise_worker::ids::ObjectId;
@@ -27,6 +27,11 @@ impl Table {
     /// Whether any object has been built, and so has state to lose.
     pub fn has_state(&self) -> bool {
         self.objects.values().any(|object| matches!(object.life, Life::Live))
+    }
+
+    /// The ranks that still have a call.
+    pub fn busy_ranks(&self) -> BTreeSet<usize> {
+        self.in_flight.iter().flat_map(|(_, &key)| self.entries[key].ranks(false)).collect()
     }
 
     /// Whether anyone waits for a call.
@@ -153,6 +158,11 @@ impl Table {
             self.objects.values_mut().filter(|object| was_serving && matches!(object.life, Life::Live))
         {
             object.notice = Some(Notice::new(cause.clone()));
+        }
+        // A failure that came just before the loss was its echo, and must not settle a call that runs again.
+        for &key in &sent {
+            let entry = &self.entries[key];
+            self.set_alarm(key, entry.submission.limit.map(|limit| limit.end).filter(|_| entry.is_awaited()));
         }
         let begun = self.begun();
         // All stay in flight, since the survivors may yet begin those behind them.

@@ -52,7 +52,8 @@ impl Blueprint {
 
 /// The news of a restart, which a spawn's callers must get once.
 ///
-/// An outcome that tells it holds a reference. If that outcome is dropped unread, the news is owed again.
+/// It is owed until a caller has read an outcome that tells it. Until then no other call may run, or its
+/// caller could go back to a snapshot and do that work a second time.
 pub(super) struct Notice {
     cause: Report,
     told: AtomicBool,
@@ -63,8 +64,8 @@ impl Notice {
         Arc::new(Self { cause, told: AtomicBool::new(false) })
     }
 
-    pub fn is_owed(self: &Arc<Self>) -> bool {
-        !self.told.load(Ordering::Relaxed) && Arc::strong_count(self) == 1
+    pub fn is_owed(&self) -> bool {
+        !self.told.load(Ordering::Relaxed)
     }
 
     pub fn cause(&self) -> &Report {

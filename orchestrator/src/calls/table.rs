@@ -130,7 +130,8 @@ impl Table {
         let entry = &self.entries[key];
         let open =
             self.gate == Gate::Open || matches!(self.gate, Gate::Draining(last) if entry.sequence <= last);
-        let fits = self.in_flight.len() < MAX_IN_FLIGHT && self.in_flight_weight + entry.weight <= WINDOW;
+        let fits = self.in_flight.len() < MAX_IN_FLIGHT
+            && (entry.weight == 0 || self.in_flight_weight + entry.weight <= WINDOW);
         open && (fits || self.in_flight.is_empty())
     }
 
@@ -253,7 +254,7 @@ impl Table {
         }
     }
 
-    fn set_alarm(&mut self, key: Key, alarm: Option<Instant>) {
+    pub(super) fn set_alarm(&mut self, key: Key, alarm: Option<Instant>) {
         if let Some(old) = std::mem::replace(&mut self.entries[key].alarm, alarm) {
             self.alarms.remove(&(old, key));
         }
@@ -282,9 +283,11 @@ impl Table {
         self.in_flight.iter().map(|(_, &key)| &self.entries[key]).min_by_key(|entry| entry.sequence)
     }
 
-    /// A warning, if the oldest call has waited on some of its ranks for `patience`, or twice as long again.
+    /// A warning, if a call has waited on some of its ranks for `patience`, or twice as long again.
     pub fn straggler_warning(&mut self, now: Instant, patience: Duration) -> Option<String> {
-        let key = self.in_flight.iter().map(|(_, &key)| key).min_by_key(|&key| self.entries[key].sequence)?;
+        let partly_answered =
+            self.in_flight.iter().map(|(_, &key)| key).filter(|&key| self.entries[key].first_reply.is_some());
+        let key = partly_answered.min_by_key(|&key| self.entries[key].sequence)?;
         let entry = &mut self.entries[key];
         let waited = now.checked_duration_since(entry.first_reply?)?;
         if waited < patience.saturating_mul(2_u32.saturating_pow(entry.warnings)) {

@@ -12,18 +12,20 @@ use rankwise_worker::registry::Wire;
 use super::arguments::{Arguments, Dealt};
 use super::collect::{Answers, Collected};
 use super::spec::{Audience, FunctionSpec, WorkerSpec};
-use crate::call::{Flight, Options};
+use crate::call::{Flight, Launched, Options};
 use crate::calls::{Limit, Part, Purpose, Settled, Submission};
 use crate::group::Transient;
 use crate::supervisor::DeviceGroup;
 use crate::{Call, Cluster, Error, ErrorKind, Group};
 
-/// Each rank's share of `arguments`, and its number of items if they were sliced.
+/// Each rank's share of the arguments, and its number of items if they were sliced.
+type Shares = (Vec<Part>, Option<Vec<usize>>);
+
 pub(crate) fn deal(
     group: &DeviceGroup,
     arguments: Arguments,
     ranks: std::ops::Range<usize>,
-) -> Result<(Vec<Part>, Option<Vec<usize>>), Box<Report>> {
+) -> Result<Shares, Box<Report>> {
     let part = |(rank, payload)| Part { rank, payload, answer: true };
     let (parts, sizes): (Vec<Part>, _) =
         match arguments.deal(ranks.len()).map_err(|fault| Report::new(ErrorKind::Argument, fault.0))? {
@@ -94,7 +96,7 @@ impl<R: 'static, T: 'static> Typed<R, T> {
             collect(Answers { values, sizes })
                 .map_err(|cause| blame(failure(format!("the results cannot be joined: {cause}"))))
         };
-        Ok(Flight { ticket, group, finish: Box::new(finish), transient: None })
+        Ok(Flight { ticket, group, finish: Box::new(finish), transient: Launched::default() })
     }
 }
 
@@ -124,7 +126,7 @@ pub fn launch<R: 'static, T: Send + 'static>(
         let transient = Transient::build(&job, worker, worker.roles, Arguments::none())?;
         let (home, object) = (transient.group().home(None).clone(), transient.group().object());
         Ok(Flight {
-            transient: Some(transient),
+            transient: Launched(Some(transient)),
             ..Typed { spec, arguments, result, collect }.send(home, object, options)?
         })
     })

@@ -29,6 +29,11 @@ impl Ladder {
         self.term_at = self.term_at.min(Self::new(now, grace).term_at);
     }
 
+    /// Whether SIGKILL has had all the time that a process with a large device to free can need.
+    pub fn has_failed(&self, now: Instant) -> bool {
+        self.kill_at.is_some_and(|kill_at| now >= kill_at + Duration::from_secs(20))
+    }
+
     pub fn is_forcing(&self) -> bool {
         self.kill_at.is_some()
     }

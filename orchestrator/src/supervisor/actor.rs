@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use rankwise_worker::background::Task;
-use rankwise_worker::error::Report;
+use rankwise_worker::error::{Report, list_of};
 use rankwise_worker::protocol::StopMode;
 use tokio::sync::oneshot;
 
@@ -45,7 +45,7 @@ enum Phase {
     Stopping {
         run: Arc<Run>,
         /// What ended the run, unless it is draining in good order.
-        cause: Option<Report>,
+        cause: Option<Box<Report>>,
         /// The pause before the restart, if there is to be one.
         restart: Option<Duration>,
     },
@@ -137,10 +137,12 @@ impl Supervisor {
             if let Some(pause) = restart {
                 tokio::time::sleep(pause).await;
             }
-            starting.bring_up(&queue, restart_count).await;
-            while myself.cast(Message::LookForStragglers).is_ok() {
-                tokio::time::sleep(period).await;
-            }
+            let look_out = async {
+                while myself.cast(Message::LookForStragglers).is_ok() {
+                    tokio::time::sleep(period).await;
+                }
+            };
+            tokio::join!(starting.bring_up(&queue, restart_count), look_out);
         });
         state.phase = Phase::Up { run, _task: task };
     }
@@ -155,8 +157,10 @@ impl Supervisor {
             Phase::Stopping { .. } => return,
             Phase::Up { run, .. } => run.clone(),
         };
+        // Someone may be waiting for another spawn's `Drop`.
+        let parting = if table.has_callers() { Parting::Orderly } else { parting };
         let grace = self.commons.settings.shutdown_grace;
-        let cause = (parting == Parting::Hasty || !table.drain()).then(|| table.stopped());
+        let cause = (parting == Parting::Hasty || !table.drain()).then(|| Box::new(table.stopped()));
         cause.iter().for_each(|cause| table.interrupt(cause, Aftermath::GiveUp));
         drop(table);
         let mode = if cause.is_some() { StopMode::Abandon } else { StopMode::Drain };
@@ -170,8 +174,18 @@ impl Supervisor {
         let run = match &mut state.phase {
             Phase::Up { run, .. } => run.clone(),
             Phase::Stopping { run, cause: first @ None, .. } if !table.is_drained() => {
+                if cause.kind == ErrorKind::Stopped {
+                    // The grace ran out for all, but the idle ranks were only waiting for the busy ones.
+                    let busy = table.busy_ranks();
+                    if !cause.rank.is_some_and(|rank| busy.contains(&rank)) {
+                        (cause.rank, cause.place, cause.output) = (busy.first().copied(), None, Vec::new());
+                    }
+                    cause.notes.push(format!("{} had not finished", list_of("rank", busy)));
+                }
+                // Shutdown succeeds all the same, so this may be the only word of a checkpoint that was cut off.
+                self.commons.console.warn(&cause);
                 table.interrupt(&cause, Aftermath::GiveUp);
-                *first = Some(cause);
+                *first = Some(Box::new(cause));
                 return run.hasten(grace);
             }
             // Ranks are meant to exit now, and whatever follows a loss is its echo.
@@ -199,7 +213,7 @@ impl Supervisor {
             (None, true) => grace,
             (None, false) => HASTY_GRACE,
         };
-        state.phase = Phase::Stopping { run: run.clone(), cause: Some(cause), restart };
+        state.phase = Phase::Stopping { run: run.clone(), cause: Some(Box::new(cause)), restart };
         run.stop(StopMode::Abandon, grace.min(limit));
     }
 
@@ -208,14 +222,15 @@ impl Supervisor {
             return;
         };
         *self.current.lock() = None;
-        let is_orderly = cause.as_ref().is_none_or(|cause| cause.kind == ErrorKind::Stopped);
+        let is_orderly =
+            cause.as_ref().is_none_or(|cause| cause.kind == ErrorKind::Stopped && cause.rank.is_none());
         match &outcome {
             Ok(Some(overdue)) if is_orderly => self.commons.console.warn(overdue),
             Err(failure) if state.waiting.is_empty() => self.commons.console.warn(failure),
             _ => {}
         }
         let mut table = self.queue.lock();
-        let cause = cause.unwrap_or_else(|| table.stopped());
+        let cause = cause.map_or_else(|| table.stopped(), |cause| *cause);
         table.detach(&cause);
         drop(table);
         for settled in state.waiting.drain(..) {

@@ -88,7 +88,10 @@ impl DeviceGroup {
 
     /// Adds the blamed rank's last output, if the report has none.
     pub async fn explain(&self, report: Report) -> Error {
-        let run = self.current.lock().clone();
+        // A loss comes with its output. Its error must not wait either, for the caller counts as told of it.
+        let is_loss =
+            matches!(report.kind, ErrorKind::WorkerLost | ErrorKind::Restarted | ErrorKind::Stopped);
+        let run = self.current.lock().clone().filter(|_| !is_loss);
         let Some(run) = run.filter(|_| report.rank.is_some() && report.output.is_empty()) else {
             return report.into();
         };

@@ -138,7 +138,10 @@ impl Run {
             let loss =
                 shares.iter().flatten().find_map(|share| Some(share.lost(group, &share.agent.loss()?)));
             let mut cause = match (shares, loss) {
-                (Some(shares), None) => return Ok(self.shares.set(shares).unwrap_or(())),
+                (Some(shares), None) => {
+                    self.shares.get_or_init(|| shares);
+                    return Ok(());
+                }
                 (_, Some(loss)) => loss,
                 (None, None) => Box::new(
                     Report::new(ErrorKind::WorkerLost, "one of its nodes cannot be reached").in_group(group),

@@ -115,3 +115,12 @@ fn a_short_run_of_the_chaos_program_finds_nothing() {
     assert_eq!(status, Some(0));
     assert_says!(output, "and nothing wrong or left");
 }
+
+#[rankwise::test]
+async fn no_call_runs_while_the_news_of_a_restart_lies_unread() {
+    let (_cluster, probe) = start(cpu(1, 1)).await;
+    let unread = probe.act(Act::Kill).start().await;
+    assert_eq!(probe.act_again(Act::All(vec![])).await.unwrap(), 1);
+    assert_eq!(probe.note(1, None).await.unwrap_err().kind(), ErrorKind::Restarted);
+    assert_eq!(unread.await.unwrap_err().kind(), ErrorKind::WorkerLost);
+}

@@ -173,3 +173,15 @@ async fn queued_calls_and_a_slow_drop_finish_within_the_default_grace() {
     assert_eq!(futures::future::try_join_all(queued).await.unwrap(), [[1, 1], [2, 2]]);
     assert!(touched(&folder.path().join("saved"), 2));
 }
+
+#[test]
+fn a_rank_that_crashes_or_sticks_in_drop_is_named_alone() {
+    let cases =
+        [(Act::Exit(3), "1h", "exited with status 3"), (Act::Hang, "2s", "\n  rank 1 had not finished")];
+    for (act, grace, words) in cases {
+        let mut driver = puppet(&[]);
+        driver.bring_up(&yaml("device: CPU, ranks: 3", &format!("shutdown_grace: {grace}")));
+        driver.order(&Order::OnDrop(act.on(1)));
+        assert_says!(driver.dismiss().finish().1, "rankwise: warning: group `default`, rank 1", words);
+    }
+}

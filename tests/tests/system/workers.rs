@@ -174,3 +174,23 @@ fn a_program_that_forgets_init_is_told_so() {
     assert_eq!(status, Some(1));
     assert_says!(output, "never called `rankwise::init()`", "#[rankwise::main]");
 }
+
+#[rankwise::function(collect = "first")]
+fn perform(ctx: &Context, act: Act) -> anyhow::Result<()> {
+    act.perform(ctx)
+}
+
+#[rankwise::test]
+async fn a_dropped_free_function_is_finished_by_all_its_ranks() {
+    let folder = tempfile::tempdir().unwrap();
+    let [begun, done] = ["begun", "done"].map(|name| folder.path().join(name));
+    let cluster =
+        Cluster::start(cpu(2, 0).shutdown_grace(std::time::Duration::ZERO).build().unwrap()).await.unwrap();
+    let slow_end = Act::AwaitCancel
+        .then(Act::Sleep(std::time::Duration::from_millis(500)))
+        .then(Act::Touch(done.clone()));
+    let pending = perform::launch(&cluster, Act::Touch(begun.clone()).then(slow_end)).start().await;
+    crate::await_touch(&begun, 2);
+    drop(pending);
+    crate::await_touch(&done, 2);
+}

@@ -1,5 +1,6 @@
 //! Requests are granted whole or not at all, first come, first served.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use rankwise_worker::error::{Report, list_of};
@@ -56,9 +57,10 @@ impl Ledger {
     /// Settles what can be settled at `now`.
     pub fn decide(&mut self, now: Instant) -> Vec<Decision> {
         let mut decisions = Vec::new();
+        let asking: BTreeSet<JobId> = self.queue.iter().map(|waiter| waiter.job).collect();
         for mut waiter in std::mem::take(&mut self.queue) {
             let waited = now.saturating_duration_since(waiter.since);
-            let answer = match self.judge(&waiter) {
+            let answer = match self.judge(&waiter, &asking) {
                 Verdict::Grant(groups) => Ok(self.book(&waiter, groups)),
                 Verdict::Deny(report) => Err(report),
                 Verdict::Wait(why, shortfall) if waited >= waiter.patience => {
@@ -91,7 +93,7 @@ impl Ledger {
     }
 
     /// While this runs, the queue holds just the waiters that came before.
-    fn judge(&self, waiter: &Waiter) -> Verdict {
+    fn judge(&self, waiter: &Waiter, asking: &BTreeSet<JobId>) -> Verdict {
         if let Some(seats) = self.awaited_seats {
             let taken: std::collections::HashSet<_> =
                 self.nodes.iter().filter_map(|node| node.seat).collect();
@@ -114,10 +116,16 @@ impl Ledger {
             }
             Err(report) => return Verdict::Deny(report),
         };
-        // A waiter that cannot be served until this job ends must not hold this job up, or neither would move.
+        // A waiter that cannot be served until running jobs end must not hold those up, or none would move.
+        let is_running = self.accounts.get(&waiter.job).is_some_and(|account| !account.groups.is_empty());
         let blocks = |earlier: &&Waiter| {
             !waiter.takes_nothing()
-                && self.attempt(earlier, self.supplies(|job| job == waiter.job || job == earlier.job)).is_ok()
+                && self
+                    .attempt(
+                        earlier,
+                        self.supplies(|job| job == earlier.job || (is_running && asking.contains(&job))),
+                    )
+                    .is_ok()
         };
         if let Some(earlier) = self.queue.iter().find(blocks) {
             return Verdict::Wait(format!("{}, which asked first", name(&earlier.job)), None);

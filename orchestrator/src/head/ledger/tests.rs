@@ -109,3 +109,14 @@ fn a_lost_nodes_ranks_move_with_their_guests_once_there_is_a_spare() {
     assert_eq!(bench.join(2, 4), ["1 gets 0:0 0:1 2:0 2:1 0:0 0:1 2:0"]);
     assert_eq!(bench.ask(2, "g", 2), ["2 gets 2:2 2:3"]);
 }
+
+#[test]
+fn two_running_jobs_are_not_held_up_by_one_that_waits_for_either() {
+    let mut bench = Bench::new(1);
+    bench.join(0, 6);
+    bench.ask(1, "a", 2);
+    bench.ask(2, "a", 2);
+    assert_eq!(bench.ask(3, "g", 4), NOTHING);
+    assert_eq!(bench.ask(1, "b", 1), NOTHING, "job 2 may yet end");
+    assert_eq!(bench.ask(2, "b", 1), ["1 gets 0:4", "2 gets 0:5"]);
+}
