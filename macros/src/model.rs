@@ -34,6 +34,7 @@ pub enum Collect {
 #[derive(Default)]
 pub struct Options {
     pub group: Option<LitStr>,
+    pub over: Option<LitStr>,
     pub dispatch: Option<Chosen<Dispatch>>,
     pub execute: Option<Chosen<Execute>>,
     pub collect: Option<Chosen<Collect>>,
@@ -44,7 +45,8 @@ pub struct Options {
 
 impl Options {
     pub fn dispatch(&self) -> &Dispatch {
-        self.dispatch.as_ref().map_or(&Dispatch::All, |chosen| &chosen.value)
+        let default = if self.over.is_some() { &Dispatch::Slice } else { &Dispatch::All };
+        self.dispatch.as_ref().map_or(default, |chosen| &chosen.value)
     }
 
     pub fn execute(&self) -> Execute {

@@ -10,7 +10,7 @@ use syn::{Error, LitStr, Path, Result, Token};
 use crate::model::{Chosen, Collect, Dispatch, Execute, Options};
 
 const FUNCTION_OPTIONS: &[&str] =
-    &["dispatch", "execute", "collect", "output", "group", "skip_empty", "retry"];
+    &["dispatch", "execute", "collect", "output", "over", "group", "skip_empty", "retry"];
 
 /// The roles of `#[worker(group = …)]`.
 pub fn roles(tokens: TokenStream) -> Result<Vec<LitStr>> {
@@ -71,6 +71,13 @@ pub fn function(tokens: TokenStream) -> Result<Options> {
         "output" => {
             let value = value(&meta, "output = Summary")?.parse()?;
             once(&meta, &mut options.output, Chosen { value, span: meta.path.span() })
+        }
+        "over" => {
+            let input = value(&meta, "over = \"dp\"")?;
+            let axis = input.parse().map_err(|cause| {
+                Error::new(cause.span(), "expected an axis's name in quotes, as in `\"dp\"`")
+            })?;
+            once(&meta, &mut options.over, axis)
         }
         "skip_empty" => flag(&meta, &mut options.skip_empty),
         "retry" => flag(&meta, &mut options.retry),

@@ -73,7 +73,12 @@ pub fn function(Function { signature, options }: &Function) -> Result<()> {
     let sliced = matches!(options.dispatch(), Dispatch::Slice);
     arguments(signature, sliced)?;
     sendable([&signature.value])?;
-    let dispatch = options.dispatch.as_ref().map(|chosen| chosen.span);
+    let over = options.over.as_ref().map(syn::LitStr::span);
+    refuse(
+        over.filter(|_| matches!(options.dispatch(), Dispatch::All) || options.execute() != Execute::All),
+        "`over` deals parts along an axis to all ranks; remove it, or remove `dispatch` and `execute`",
+    )?;
+    let dispatch = options.dispatch.as_ref().map(|chosen| chosen.span).or(over);
     let collect = options.collect.as_ref().map(|chosen| chosen.span);
     if options.execute() != Execute::All {
         refuse(

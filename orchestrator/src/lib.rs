@@ -85,6 +85,7 @@ pub use rankwise_macros::Split;
 /// | `execute` | `"all"` (default), `"first"` |
 /// | `collect` | `"none"` (default), `"flatten"`, `"first"`, `"sum"`, `"mean"`, or a `fn(Vec<R>) -> R` |
 /// | `output` | The type that a `collect` function gives, if it is not `R` |
+/// | `over` | The mesh axis to slice along. Ranks that differ only on other axes get the same part |
 /// | `group` | The role whose ranks run it |
 /// | `skip_empty` | Ranks whose slice is empty do not run, apart from rank 0 |
 /// | `retry` | It is safe to run again after a restart |
@@ -110,6 +111,8 @@ pub use rankwise_macros::test;
 /// `group = "role"` or `group = ["a", "b"]` names its roles, and the default is `"default"`. That may stand on
 /// the struct instead, with a bare `#[worker]` on the impl block. See the [crate's example](crate).
 pub use rankwise_macros::worker;
+pub use rankwise_worker::comm::nccl::{DeviceBuffer, DeviceBufferMut, DeviceStream, Nccl};
+pub use rankwise_worker::comm::{Comm, Element, ReduceOp};
 pub use rankwise_worker::context::Context;
 pub use rankwise_worker::error::{Error, ErrorKind};
 

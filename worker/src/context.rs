@@ -4,8 +4,15 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::ids::CallId;
+use crate::comm::Comm;
+use crate::comm::directory::LaunchId;
+use crate::comm::fabric::{Fabric, Sequence};
+use crate::comm::mesh::Mesh;
+use crate::comm::nccl::Nccl;
+use crate::error::Error;
+use crate::ids::{CallId, ObjectId};
 use crate::lane::LaneMemory;
+use crate::net::Token;
 use crate::protocol::{GroupIdentity, Identity, Seat};
 
 /// The `seed` of a config that names none.
@@ -16,12 +23,15 @@ pub(crate) struct Rank {
     pub identity: Identity,
     /// Absent in a solo context.
     pub lane: Option<Arc<LaneMemory>>,
+    /// Absent in a solo context.
+    pub fabric: Option<Arc<Fabric>>,
     pub stopping: AtomicBool,
 }
 
 /// What all contexts of one object share.
 pub(crate) struct Scope {
     pub rank: Arc<Rank>,
+    pub object: ObjectId,
     /// Absent in a solo context, which plays every role.
     pub roles: Option<Vec<String>>,
     pub dropped: AtomicBool,
@@ -35,11 +45,12 @@ pub(crate) struct Scope {
 pub struct Context {
     scope: Arc<Scope>,
     call: Option<CallId>,
+    is_everywhere: bool,
 }
 
 impl Context {
-    pub(crate) fn new(scope: Arc<Scope>, call: Option<CallId>) -> Self {
-        Self { scope, call }
+    pub(crate) fn new(scope: Arc<Scope>, call: Option<CallId>, is_everywhere: bool) -> Self {
+        Self { scope, call, is_everywhere }
     }
 
     /// A world of one CPU rank that plays every role, for using a worker in this process.
@@ -51,14 +62,42 @@ impl Context {
             seed: DEFAULT_SEED,
             max_message: u64::MAX,
             driver_args: own_args(),
+            launch: LaunchId(0),
+            mesh: Mesh::default(),
+            straggler_warning: std::time::Duration::MAX,
+            token: Token::from_secret("unused"),
         };
-        let identity =
-            Identity { group, seat: Seat { rank: 0, local_rank: 0, node_rank: 0, device_index: None } };
-        let rank = Arc::new(Rank { identity, lane: None, stopping: AtomicBool::new(false) });
-        Self::new(Arc::new(Scope { rank, roles: None, dropped: AtomicBool::new(false) }), None)
+        let identity = Identity {
+            group,
+            listen: None,
+            seat: Seat { rank: 0, local_rank: 0, node_rank: 0, device_index: None },
+        };
+        let rank = Arc::new(Rank { identity, lane: None, fabric: None, stopping: AtomicBool::new(false) });
+        Self::new(
+            Arc::new(Scope { rank, object: ObjectId(0), roles: None, dropped: AtomicBool::new(false) }),
+            None,
+            true,
+        )
     }
 
-    fn identity(&self) -> &Identity {
+    pub(crate) fn fabric(&self) -> Option<&Arc<Fabric>> {
+        self.scope.rank.fabric.as_ref()
+    }
+
+    /// The object, if this is the context that was given to its `new`.
+    pub(crate) fn own_object(&self) -> Option<ObjectId> {
+        self.call.is_none().then_some(self.scope.object)
+    }
+
+    pub(crate) fn sequence(&self) -> Sequence {
+        self.call.map_or(Sequence::Object(self.scope.object), Sequence::Call)
+    }
+
+    pub(crate) fn is_everywhere(&self) -> bool {
+        self.is_everywhere
+    }
+
+    pub(crate) fn identity(&self) -> &Identity {
         &self.scope.rank.identity
     }
 
@@ -80,6 +119,29 @@ impl Context {
     /// This node's position among the group's nodes.
     pub fn node_rank(&self) -> usize {
         self.identity().seat.node_rank
+    }
+
+    /// This rank's position along an axis of the group's `mesh`, if it has that axis.
+    pub fn coordinate(&self, axis: &str) -> Option<usize> {
+        self.identity().group.mesh.axis(axis).ok().map(|axis| axis.coordinate(self.rank()))
+    }
+
+    /// How many ranks lie along an axis of the group's `mesh`, if it has that axis.
+    pub fn axis_size(&self, axis: &str) -> Option<usize> {
+        self.identity().group.mesh.axis(axis).ok().map(|axis| axis.size)
+    }
+
+    /// Collectives on host memory, among the group's ranks. They pair only with this same context's on the others.
+    pub fn comm(&self) -> Comm {
+        Comm::of_group(self)
+    }
+
+    /// Collectives on device memory, among the group's ranks. NCCL's communicator is made on first use.
+    ///
+    /// # Errors
+    /// When this rank has no GPU, or CUDA or NCCL is not installed. It says which.
+    pub fn nccl(&self) -> Result<Nccl, Error> {
+        self.comm().nccl()
     }
 
     /// How often the device group has been restarted.

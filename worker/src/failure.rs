@@ -19,6 +19,8 @@ pub struct Failure {
     pub kind: ErrorKind,
     /// What happened.
     pub message: String,
+    /// For a failed collective, the rank of this group whose fault it is.
+    pub blames: Option<usize>,
 }
 
 impl Failure {
@@ -28,7 +30,7 @@ impl Failure {
             message.truncate(message.floor_char_boundary(MAX_MESSAGE));
             message.push_str(" [cut]");
         }
-        Self { kind, message }
+        Self { kind, message, blames: None }
     }
 
     /// For a payload that is beyond `max_message`.

@@ -5,6 +5,7 @@
 
 pub mod background;
 pub mod codec;
+pub mod comm;
 pub mod context;
 pub mod error;
 pub mod failure;

@@ -2,8 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::comm::directory::{Doorway, Found, LaunchId};
+use crate::comm::mesh::Mesh;
 use crate::failure::Failure;
 use crate::ids::{CallId, FunctionId, ObjectId};
+use crate::net::Token;
 use crate::registry::WorkerKind;
 
 /// Who a worker is. It gets this before anything else.
@@ -13,6 +16,8 @@ pub struct Identity {
     pub group: GroupIdentity,
     /// What sets this rank apart.
     pub seat: Seat,
+    /// Where to listen for peers on other machines, if the job can have any.
+    pub listen: Option<std::net::IpAddr>,
 }
 
 /// What is the same for all ranks of one start of a device group.
@@ -30,6 +35,14 @@ pub struct GroupIdentity {
     pub max_message: u64,
     /// The driver's command line.
     pub driver_args: Vec<String>,
+    /// Which start of the group this is.
+    pub launch: LaunchId,
+    /// Its `mesh`.
+    pub mesh: Mesh,
+    /// The `straggler_warning` setting.
+    pub straggler_warning: std::time::Duration,
+    /// Made for this job, whose ranks prove it to each other. It opens no head or agent.
+    pub token: Token,
 }
 
 /// A rank's position.
@@ -56,6 +69,8 @@ pub struct Request {
     pub action: Action,
     /// Whether the result is wanted. If not, the reply only says that the call is done.
     pub answer: bool,
+    /// Whether every rank of the group gets this call, which a collective needs.
+    pub is_everywhere: bool,
 }
 
 /// What a request does.
@@ -97,11 +112,17 @@ pub enum StopMode {
 pub enum ToWorker {
     /// Cancels every call, and ends the process.
     Stop(StopMode),
+    /// Answers [`FromWorker::Seek`].
+    Found(Option<String>, Found),
 }
 
 /// From a worker to its agent, on their link.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum FromWorker {
     /// The lane is open and heartbeats are answered.
-    Ready,
+    Ready(Doorway),
+    /// Asks the driver for the ranks that serve a role, or for those of its own group.
+    Seek(Option<String>),
+    /// What this rank waits for.
+    Warning(String),
 }

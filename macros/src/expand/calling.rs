@@ -22,10 +22,10 @@ pub fn output(Function { signature, options }: &Function) -> TokenStream {
 pub fn parts(function: &Function, name: &str, index: usize) -> TokenStream {
     let Function { signature, options } = function;
     let id = index as u16;
-    let role = match &options.group {
-        Some(role) => quote!(::core::option::Option::Some(#role)),
+    let [role, over] = [&options.group, &options.over].map(|name| match name {
+        Some(name) => quote!(::core::option::Option::Some(#name)),
         None => quote!(::core::option::Option::None),
-    };
+    });
     let audience = match (options.execute(), options.collect()) {
         (Execute::First, _) => quote!(FirstRuns),
         (Execute::All, Collect::First) => quote!(FirstAnswers),
@@ -44,6 +44,7 @@ pub fn parts(function: &Function, name: &str, index: usize) -> TokenStream {
             id: ::rankwise::__private::FunctionId(#id),
             role: #role,
             audience: ::rankwise::__private::Audience::#audience,
+            over: #over,
             retry: #retry,
             skip_empty: #skip_empty,
         },

@@ -27,6 +27,14 @@ const REMEMBERED_EVICTIONS: usize = 4096;
 
 pub(super) type LaunchKey = (JobId, LaunchId);
 
+#[derive(Clone)]
+pub(super) struct Membership {
+    pub id: NodeId,
+    pub name: String,
+    /// Where the agent listens on the network, and so where its workers do.
+    pub listen: Option<std::net::IpAddr>,
+}
+
 pub(super) struct Arrival {
     pub spec: JobSpec,
     pub executable: PathBuf,
@@ -37,7 +45,7 @@ pub(super) struct Arrival {
 }
 
 pub(super) enum Message {
-    Joined(NodeId, String),
+    Joined(Membership),
     Arrived(Box<Arrival>),
     FromDriver(JobId, Result<ToAgent, Closed>),
     Claim(LaunchKey, oneshot::Sender<Lanes>),
@@ -60,7 +68,7 @@ struct Job {
 pub(super) struct Agent;
 
 pub(super) struct State {
-    membership: Option<(NodeId, String)>,
+    membership: Option<Membership>,
     jobs: HashMap<JobId, Job>,
     launches: HashMap<LaunchKey, Launch>,
     evicted: VecDeque<JobId>,
@@ -104,7 +112,7 @@ impl Actor for Agent {
         state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
         match message {
-            Message::Joined(node, name) => state.membership = Some((node, name)),
+            Message::Joined(membership) => state.membership = Some(membership),
             Message::Arrived(arrival) => state.welcome(*arrival, &myself),
             Message::FromDriver(job, Ok(ToAgent::Shown(bytes))) => {
                 state.jobs.get(&job).inspect(|job| job.host.window.shown(bytes));
@@ -112,6 +120,9 @@ impl Actor for Agent {
             }
             Message::FromDriver(job, Ok(ToAgent::Ask(question, launch, ask))) => {
                 state.answer((job, launch), question, ask).await
+            }
+            Message::FromDriver(job, Ok(ToAgent::Forward(launch, rank, message))) => {
+                state.launches.get(&(job, launch)).inspect(|launch| launch.forward(rank, &message));
             }
             Message::FromDriver(job, Err(_)) => state.evict(Some(job)),
             Message::Claim(key, claim) => {
@@ -147,8 +158,8 @@ impl State {
     ) {
         let job = spec.job;
         // A reservation made under an earlier head or membership may since have gone to someone else.
-        let Some((_, node)) =
-            self.membership.clone().filter(|(node, _)| *node == spec.node && !self.evicted.contains(&job))
+        let Some(Membership { name: node, listen, .. }) =
+            self.membership.clone().filter(|own| own.id == spec.node && !self.evicted.contains(&job))
         else {
             return;
         };
@@ -160,6 +171,7 @@ impl State {
         let host = Host {
             spec,
             node,
+            listen,
             executable,
             driver,
             window: Window::default(),

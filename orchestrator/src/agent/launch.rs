@@ -24,6 +24,7 @@ use crate::process::tree::Family;
 pub(super) struct Host {
     pub spec: JobSpec,
     pub node: String,
+    pub listen: Option<std::net::IpAddr>,
     pub executable: PathBuf,
     pub driver: Sender<FromAgent>,
     pub window: Window,
@@ -65,6 +66,10 @@ impl Launch {
 
     pub fn pids(&self) -> impl Iterator<Item = Pid> {
         self.workers.values().filter_map(|worker| worker.pid)
+    }
+
+    pub fn forward(&self, rank: usize, message: &ToWorker) {
+        self.workers.get(&rank).and_then(|worker| worker.link.as_ref()).inspect(|link| link.send(message));
     }
 
     pub fn claim_lanes(&mut self) -> Option<Lanes> {
@@ -153,6 +158,9 @@ impl Launch {
             WorkerEvent::Unresponsive(ending) => {
                 Family::look().signal(worker.pid.into_iter().collect(), Signal::KILL);
                 self.report(rank, ending);
+            }
+            WorkerEvent::Said(message) => {
+                self.host.driver.send(&FromAgent::Forwarded(self.key.1, rank, message))
             }
             WorkerEvent::OutputEnded => worker.has_output = false,
         }

@@ -11,7 +11,7 @@ use rankwise_worker::net::{Connection, HANDSHAKE_DEADLINE, Listener, NetError, T
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use super::actor::Message;
+use super::actor::{Membership, Message};
 use super::door;
 use crate::ErrorKind;
 use crate::head::protocol::{FromHead, HeadAddress, JobSeat, NodeCard, ToHead};
@@ -136,13 +136,13 @@ async fn be_member(spec: &AgentSpec, head: Connection, agent: &ActorRef<Message>
     let mut listener =
         Listener::new(move |connection| drop(tokio::spawn(door::admit(connection, door_agent.clone()))));
     let local = listener.listen_locally()?;
-    let mut port = None;
+    let mut bound = None;
     if let Some(network) = &spec.network {
         // A head that is named by a loopback address has no peers on other machines.
         let beside_head = own_ip.filter(|_| spec.head.is_loopback());
         let ip = network.listen.or(network.advertise).or(beside_head).unwrap_or(Ipv6Addr::UNSPECIFIED.into());
         match listener.listen((ip, network.port).into(), &network.token) {
-            Ok(address) => port = Some(address.port()),
+            Ok(address) => bound = Some(address),
             Err(cause) => {
                 let problem = format!(
                     "cannot listen on {ip}, port {}: {cause}; check RANKWISE_ADDRESS and RANKWISE_NODE_PORT",
@@ -154,13 +154,18 @@ async fn be_member(spec: &AgentSpec, head: Connection, agent: &ActorRef<Message>
     }
     let linking = link::establish::<ToHead, FromHead>(head, Side::Client);
     let (head, mut inbox) = tokio::time::timeout(HANDSHAKE_DEADLINE, linking).await??;
+    let port = bound.map(|bound| bound.port());
     let chosen = spec.network.as_ref().and_then(|network| network.advertise);
     let AgentSpec { name, seat, inventory, .. } = spec.clone();
     head.send(&ToHead::Join(Box::new(NodeCard { name, seat, inventory, local, port, chosen, own_ip })));
     loop {
         match inbox.recv().await {
-            Ok(FromHead::Joined(node, name)) => {
-                let _ = agent.cast(Message::Joined(node, name));
+            Ok(FromHead::Joined(id, name)) => {
+                let _ = agent.cast(Message::Joined(Membership {
+                    id,
+                    name,
+                    listen: bound.map(|bound| bound.ip()),
+                }));
                 head.send(&ToHead::Ready);
             }
             // Within a machine a closed socket tells all, and a driver that is merely suspended keeps its workers.

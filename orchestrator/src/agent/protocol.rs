@@ -4,8 +4,9 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub(crate) use rankwise_worker::comm::directory::LaunchId;
 use rankwise_worker::error::Whereabouts;
-use rankwise_worker::protocol::{GroupIdentity, StopMode};
+use rankwise_worker::protocol::{FromWorker, GroupIdentity, StopMode, ToWorker};
 use serde::{Deserialize, Serialize};
 
 use super::programs::Program;
@@ -14,10 +15,6 @@ use crate::head::protocol::JobId;
 use crate::placement::NodeId;
 use crate::placement::environment::RankSetup;
 use crate::process::role::Entry;
-
-/// One start of one device group, within a job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) struct LaunchId(pub u64);
 
 /// Pairs an answer with its question.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -103,6 +100,8 @@ pub(crate) enum ToAgent {
     Ask(Question, LaunchId, Ask),
     /// So many bytes of output have been shown.
     Shown(usize),
+    /// For the rank with this number.
+    Forward(LaunchId, usize, ToWorker),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,6 +132,7 @@ pub(crate) struct RankEnded {
 pub(crate) enum FromAgent {
     Answer(Question, Answer),
     Ended(LaunchId, RankEnded),
+    Forwarded(LaunchId, usize, FromWorker),
     Output(Output),
     Warning(String),
 }

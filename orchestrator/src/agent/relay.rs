@@ -7,13 +7,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rankwise_worker::background::Task;
 use rankwise_worker::handover;
-use rankwise_worker::lane::{Doorbell, Frame, Lane, LaneEnd};
+use rankwise_worker::lane::{self, Doorbell, Frame, Lane, LaneEnd};
 use rankwise_worker::net::Connection;
 use rankwise_worker::protocol::{Reply, Request};
 use tokio::io::{AsyncReadExt, BufReader, Interest};
 use tokio::sync::mpsc;
 
-use crate::calls::relay::{self, Down, Up};
+use crate::calls::relay::{Down, Up};
 
 /// The caller's ends of a launch's lanes on this node, in rank order.
 pub(super) struct Lanes {
@@ -45,7 +45,7 @@ async fn relay(connection: Connection, Lanes { ends, max_payload }: Lanes) -> io
     }
     let (reader, writer) = tokio::io::split(connection);
     let feed = async {
-        let mut reader = BufReader::with_capacity(relay::BUFFER, reader);
+        let mut reader = BufReader::with_capacity(lane::STREAM_BUFFER, reader);
         loop {
             let Frame { header, payload } = Frame::read(&mut reader, max_payload).await?;
             match header {
@@ -61,7 +61,7 @@ async fn relay(connection: Connection, Lanes { ends, max_payload }: Lanes) -> io
             }
         }
     };
-    let write = relay::write_frames(writer, futures::stream::poll_fn(|cx| to_write.poll_recv(cx)));
+    let write = lane::write_frames(writer, futures::stream::poll_fn(|cx| to_write.poll_recv(cx)));
     tokio::select! {
         result = feed => result,
         result = write => result,

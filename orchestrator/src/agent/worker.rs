@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use rankwise_worker::background::Task;
+use rankwise_worker::comm::nccl::SHARED_DEVICES;
 use rankwise_worker::error::Whereabouts;
 use rankwise_worker::handover;
 use rankwise_worker::lane::LaneEnd;
@@ -25,6 +26,7 @@ use crate::site::PRIVATE_VARIABLES;
 pub(super) enum WorkerEvent {
     Linked(Sender<ToWorker>),
     Unresponsive(Ending),
+    Said(FromWorker),
     OutputEnded,
 }
 
@@ -79,6 +81,11 @@ impl Worker {
             .envs(unset.map(|name| (name, launch.threads.to_string())))
             .envs(&host.spec.env)
             .envs(&setup.env);
+        if std::env::var_os(SHARED_DEVICES).is_some() {
+            // NCCL lets ranks share a GPU only if it takes them for different machines.
+            let machine = format!("{}-{}-{rank}", host.node, group.launch.0);
+            command.env("NCCL_HOSTID", machine).env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_DISABLE", "1");
+        }
         for name in PRIVATE_VARIABLES {
             command.env_remove(name);
         }
@@ -99,7 +106,8 @@ impl Worker {
         let child = command.stderr(their_stderr).spawn()?;
         let pid = Pid::from_child(&child);
         let place = Whereabouts { node: host.node.clone(), pid: Some(child.id()), log: output.file() };
-        let (host, identity) = (host.clone(), Identity { group: group.clone(), seat: setup.seat });
+        let (host, identity) =
+            (host.clone(), Identity { group: group.clone(), seat: setup.seat, listen: host.listen });
         let watch = Task::spawn(async move {
             let ending = watch(&host, pid, greet(socket, identity, far, their_stdout), &tell).await;
             tell(WorkerEvent::Unresponsive(ending));
@@ -165,7 +173,7 @@ async fn watch(
         tell(WorkerEvent::Linked(link));
         loop {
             match inbox.recv().await {
-                Ok(FromWorker::Ready) => {}
+                Ok(message) => tell(WorkerEvent::Said(message)),
                 Err(Closed::Silent(limit)) => return Ending::Frozen(limit),
                 Err(_) => break,
             }

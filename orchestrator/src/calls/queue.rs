@@ -10,14 +10,14 @@ use std::time::Instant;
 use parking_lot::{Mutex, MutexGuard};
 use rankwise_worker::background::Task;
 use rankwise_worker::ids::ObjectId;
-use rankwise_worker::lane::{Frame, Lane};
+use rankwise_worker::lane::{self, Frame, Lane};
 use rankwise_worker::net::Connection;
 use tokio::io::BufReader;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc};
 
 use super::entry::Outcome;
-use super::relay::{self, Up};
+use super::relay::Up;
 use super::table::Key;
 use super::{Blueprint, Routes, Submission, Table};
 
@@ -147,7 +147,7 @@ impl Queue {
         let pump = Task::spawn_on(&self.data, async move {
             let (reader, writer) = tokio::io::split(stream);
             let receive = async {
-                let mut reader = BufReader::with_capacity(relay::BUFFER, reader);
+                let mut reader = BufReader::with_capacity(lane::STREAM_BUFFER, reader);
                 loop {
                     let Frame { header: Up { rank, reply }, payload } =
                         Frame::read(&mut reader, max_payload).await?;
@@ -155,7 +155,7 @@ impl Queue {
                     queue.lock().reply(rank, reply, payload);
                 }
             };
-            let send = relay::write_frames(writer, futures::stream::poll_fn(|cx| frames.poll_recv(cx)));
+            let send = lane::write_frames(writer, futures::stream::poll_fn(|cx| frames.poll_recv(cx)));
             if let Err(error) = tokio::try_join!(receive, send) {
                 broken(error);
             }

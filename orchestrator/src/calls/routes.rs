@@ -69,8 +69,13 @@ impl Routes {
 
     /// A route that has failed takes nothing, and is reported by its pump or its agent.
     pub(super) fn send(&mut self, call: CallId, submission: &Submission) {
-        let mut request =
-            Request { call, object: submission.object, action: submission.action.clone(), answer: false };
+        let mut request = Request {
+            call,
+            object: submission.object,
+            action: submission.action.clone(),
+            answer: false,
+            is_everywhere: submission.parts.len() == self.routes.len(),
+        };
         let mut relayed: Vec<(usize, &Part)> = Vec::new();
         for part in &submission.parts {
             match self.routes.get_mut(part.rank) {

@@ -21,6 +21,9 @@ const WINDOW: u64 = 64 << 20;
 /// After one rank fails, the others get this long to report, so that one error can speak for all.
 const LINGER: Duration = Duration::from_millis(200);
 
+/// After a failed collective, the cause gets this long to arrive: a death, or another rank's own error.
+const ECHO_LINGER: Duration = Duration::from_millis(1500);
+
 /// An entry's place in the table.
 pub(super) type Key = usize;
 
@@ -187,7 +190,9 @@ impl Table {
         }
         entry.replies[part] = Some(if entry.is_awaited() { result } else { Payload::default() });
         entry.outstanding -= 1;
-        let first_failure = failure.is_some() && entry.failures.is_empty();
+        let linger = failure
+            .as_ref()
+            .map(|failure| if failure.kind == ErrorKind::Collective { ECHO_LINGER } else { LINGER });
         entry.failures.extend(failure.map(|failure| (rank, *failure)));
         if self.gate == Gate::Interrupted {
             return;
@@ -198,8 +203,8 @@ impl Table {
             return self.admit();
         }
         entry.first_reply.get_or_insert_with(Instant::now);
-        if first_failure && entry.is_awaited() {
-            let end = Instant::now() + LINGER;
+        if let Some(linger) = linger.filter(|_| entry.is_awaited()) {
+            let end = Instant::now() + linger;
             let alarm = entry.alarm.map_or(end, |alarm| alarm.min(end));
             self.set_alarm(key, Some(alarm));
         }

@@ -28,13 +28,18 @@ fn grouped(entry: &Entry) -> Vec<(&Failure, Vec<usize>)> {
         }
         groups[at].1.push(*rank);
     }
+    // A failed collective is an echo of whatever else went wrong.
+    if groups.iter().any(|(failure, _)| failure.kind != ErrorKind::Collective) {
+        groups.retain(|(failure, _)| failure.kind != ErrorKind::Collective);
+    }
     groups.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
     groups
 }
 
 /// Notes on failures other than the one that a report is about.
 pub(super) fn other_failures(entry: &Entry, skip: usize) -> Vec<String> {
-    let groups = grouped(entry);
+    let mut groups = grouped(entry);
+    groups.retain(|(failure, _)| skip > 0 || failure.kind != ErrorKind::Collective);
     let others = groups.get(skip..).unwrap_or_default();
     let note = |(failure, ranks): &(&Failure, Vec<usize>)| {
         let headline: String = failure.message.lines().next().unwrap_or_default().chars().take(200).collect();
@@ -48,8 +53,11 @@ pub(super) fn other_failures(entry: &Entry, skip: usize) -> Vec<String> {
 /// For a call in which some rank failed.
 pub(super) fn failed(entry: &Entry) -> Option<Report> {
     let (failure, ranks) = grouped(entry).into_iter().next()?;
-    let mut report = Report::new(failure.kind, failure.message.clone()).on_rank(ranks[0]);
-    if ranks.len() > 1 {
+    let mut report =
+        Report::new(failure.kind, failure.message.clone()).on_rank(failure.blames.unwrap_or(ranks[0]));
+    if failure.blames.is_some() {
+        report = report.note(format!("that failed the collective on {}", list_of("rank", ranks)));
+    } else if ranks.len() > 1 {
         report = report.note(format!("{} failed in the same way", list_of("rank", ranks)));
     }
     report.notes.extend(other_failures(entry, 1));

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use rankwise_worker::comm::mesh::Mesh;
 use serde::{Deserialize, Serialize};
 
 use super::{Ranks, Variables};
@@ -157,8 +158,7 @@ pub(crate) struct GroupSpec {
     pub demand: Demand,
     pub roles: Roles,
     pub visibility: Visibility,
-    /// Axes and their sizes. The last varies fastest.
-    pub mesh: Vec<(String, usize)>,
+    pub mesh: Mesh,
     pub max_restarts: usize,
     pub env: Variables,
 }
@@ -169,7 +169,7 @@ impl GroupSpec {
             demand,
             roles,
             visibility: Visibility::Own,
-            mesh: Vec::new(),
+            mesh: Mesh::default(),
             max_restarts: 0,
             env: Variables::new(),
         }

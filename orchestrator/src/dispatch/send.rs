@@ -34,7 +34,7 @@ pub(crate) fn deal(
         };
     match parts.iter().find(|part| part.payload.size() > group.max_message) {
         Some(part) => {
-            let Failure { kind, message } =
+            let Failure { kind, message, .. } =
                 Failure::too_large("the arguments take", part.payload.size(), group.max_message);
             Err(Box::new(Report::new(kind, message).on_rank(part.rank)))
         }
@@ -69,13 +69,27 @@ impl<R: 'static, T: 'static> Typed<R, T> {
             (None, Audience::FirstRuns) => 0..1,
             (None, _) => 0..world_size,
         };
-        let (mut parts, mut sizes) = deal(&group, arguments, ranks).map_err(|report| blame(*report))?;
+        let axis =
+            spec.over.filter(|_| options.rank.is_none()).map(|name| group.spec.mesh.axis(name)).transpose();
+        let axis = axis.map_err(|fault| blame(Report::new(ErrorKind::Config, fault)))?;
+        let (mut parts, mut sizes) = deal(&group, arguments, axis.map_or(ranks, |axis| 0..axis.size))
+            .map_err(|report| blame(*report))?;
         if let Some(sizes) = sizes.as_mut().filter(|_| spec.skip_empty) {
             // Empty parts come last.
             sizes.truncate(sizes.partition_point(|&size| size > 0).max(1));
             parts.truncate(sizes.len());
         }
         parts.iter_mut().skip(1).for_each(|part| part.answer = spec.audience == Audience::All);
+        if let Some(axis) = axis {
+            let share = |rank| {
+                parts.get(axis.coordinate(rank)).map(|part| Part {
+                    rank,
+                    payload: part.payload.clone(),
+                    answer: part.answer && axis.origin(rank) == 0,
+                })
+            };
+            parts = (0..world_size).filter_map(share).collect();
+        }
         let purpose = if spec.retry { Purpose::Retry } else { Purpose::Once };
         let ticket = group.queue.submit(Submission {
             object,

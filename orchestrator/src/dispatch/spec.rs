@@ -60,6 +60,8 @@ pub struct FunctionSpec {
     pub role: Option<&'static str>,
     /// From `execute` and `collect`.
     pub audience: Audience,
+    /// The option `over`.
+    pub over: Option<&'static str>,
     /// The option `retry`.
     pub retry: bool,
     /// The option `skip_empty`.

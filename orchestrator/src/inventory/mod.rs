@@ -4,6 +4,7 @@ mod capacity;
 pub(crate) mod mask;
 mod probe;
 
+use rankwise_worker::comm::nccl::SHARED_DEVICES;
 use rankwise_worker::error::error;
 use serde::{Deserialize, Serialize};
 
@@ -35,10 +36,18 @@ pub(crate) struct Inventory {
 impl Inventory {
     /// Looks at this machine. It starts no CUDA context.
     pub fn probe() -> Result<Self, Error> {
-        let (gpus, npus) = match StandIn::from_environment()? {
+        let (mut gpus, npus) = match StandIn::from_environment()? {
             Some(stand_in) => stand_in.under_inherited_masks(),
             None => (probe::gpus(), probe::npus()),
         };
+        if let Some(text) = variable(SHARED_DEVICES) {
+            let unreadable = || {
+                error(ErrorKind::Config, format!("{SHARED_DEVICES} is `{text}`; write a number from 1 to 64"))
+            };
+            let shares =
+                text.parse().ok().filter(|shares| (1..=64).contains(shares)).ok_or_else(unreadable)?;
+            gpus.ids = gpus.ids.into_iter().flat_map(|id| std::iter::repeat_n(id, shares)).collect();
+        }
         let labels = variable("RANKWISE_LABELS").map_or(Ok(Labels::new()), |text| parse_labels(&text));
         let labels = labels.map_err(|fault| error(ErrorKind::Config, format!("RANKWISE_LABELS: {fault}")))?;
         Ok(Self { gpus, npus, cores: capacity::cores(), memory: capacity::memory(), labels: Some(labels) })

@@ -11,6 +11,7 @@ use rankwise_worker::background::DATA;
 use rankwise_worker::error::{Report, error};
 use rankwise_worker::link::{self, Sender, Side};
 use rankwise_worker::net::{Connection, HANDSHAKE_DEADLINE, NetError, Token, read_message, write_message};
+use rankwise_worker::protocol::{FromWorker, ToWorker};
 use tokio::time::timeout;
 
 use super::{Console, Questions};
@@ -23,6 +24,7 @@ use crate::{Error, ErrorKind};
 /// What the owner of a launch hears from a node.
 pub(crate) enum NodeEvent {
     Ended(RankEnded),
+    Said(usize, FromWorker),
     /// With what the node did, as in "closed its connection".
     Lost(String),
 }
@@ -71,6 +73,16 @@ impl AgentLink {
         greet(dial(&self.contact, self.token.as_ref()).await?, hello).await
     }
 
+    pub fn tell(&self, launch: LaunchId, rank: usize, message: ToWorker) {
+        self.sender.send(&ToAgent::Forward(launch, rank, message));
+    }
+
+    fn pass_on(&self, launch: LaunchId, event: NodeEvent) {
+        if let Some(watcher) = self.watchers.lock().get(&launch) {
+            watcher(event);
+        }
+    }
+
     fn lose(&self, why: &str) {
         if self.questions.close(why.to_owned()) {
             self.sender.close();
@@ -83,10 +95,9 @@ impl AgentLink {
         loop {
             match inbox.recv().await {
                 Ok(FromAgent::Answer(question, answer)) => self.questions.answer(question, answer),
-                Ok(FromAgent::Ended(launch, ended)) => {
-                    if let Some(watcher) = self.watchers.lock().get(&launch) {
-                        watcher(NodeEvent::Ended(ended));
-                    }
+                Ok(FromAgent::Ended(launch, ended)) => self.pass_on(launch, NodeEvent::Ended(ended)),
+                Ok(FromAgent::Forwarded(launch, rank, message)) => {
+                    self.pass_on(launch, NodeEvent::Said(rank, message))
                 }
                 Ok(FromAgent::Output(output)) => {
                     let (sender, bytes) = (self.sender.clone(), output.lines.len());

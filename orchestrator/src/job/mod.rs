@@ -2,6 +2,7 @@
 
 mod agents;
 mod console;
+mod directories;
 mod questions;
 
 use std::collections::HashMap;
@@ -13,6 +14,7 @@ use parking_lot::Mutex;
 use rankwise_worker::background::DATA;
 use rankwise_worker::error::error;
 use rankwise_worker::ids::random_u64;
+use rankwise_worker::net::Token;
 
 pub(crate) use self::agents::{AgentLink, Agents, NodeEvent};
 pub(crate) use self::console::Console;
@@ -41,6 +43,9 @@ pub(crate) struct Commons {
     pub agents: Arc<Agents>,
     pub console: Console,
     pub is_one_machine: bool,
+    pub directories: directories::Directories,
+    /// What the job's ranks prove to each other.
+    pub peer_token: Token,
     berths: Mutex<HashMap<String, Arc<[Berth]>>>,
     next_id: AtomicU64,
 }
@@ -77,6 +82,7 @@ impl Commons {
 
     fn release(&self, group: &str) {
         self.berths.lock().remove(group);
+        self.directories.remove(group);
         self.head.release(group);
     }
 }
@@ -168,6 +174,8 @@ impl Job {
             agents,
             console,
             is_one_machine,
+            directories: directories::Directories::default(),
+            peer_token: Token::random().map_err(trouble)?,
             berths: Mutex::default(),
             next_id: AtomicU64::new(1),
         };
@@ -233,6 +241,7 @@ impl Job {
         }
         let data = DATA.handle().map_err(trouble)?;
         for spec in specs {
+            commons.directories.add(&spec);
             let group = DeviceGroup::start(spec, commons.clone(), &data).await?;
             let mut groups = self.groups.lock();
             groups.closed.clone().map_or(Ok(()), Err)?;

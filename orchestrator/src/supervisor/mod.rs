@@ -1,6 +1,7 @@
 //! A device group in a running job: its queue of calls, and the actor that keeps its processes alive.
 
 mod actor;
+mod introductions;
 mod policy;
 mod run;
 

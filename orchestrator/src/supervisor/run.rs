@@ -179,7 +179,14 @@ impl Run {
 
     fn watch(&self, share: &Arc<Share>) {
         let (tell, group, weak) = (self.tell.clone(), self.spec.name().to_owned(), Arc::downgrade(share));
+        let (id, spec, commons) = (self.id, self.spec.clone(), self.commons.clone());
+        let berths = commons.berths(&group);
         share.agent.watch(self.id, move |event| match event {
+            NodeEvent::Said(rank, message) => {
+                if let Some((share, berth)) = weak.upgrade().zip(berths.get(rank)) {
+                    super::introductions::answer(&commons, &spec, &share.agent, (id, rank, berth), message);
+                }
+            }
             NodeEvent::Lost(why) => {
                 if let Some(share) = weak.upgrade() {
                     tell(Event::Lost(share.lost(&group, &why)));
@@ -204,6 +211,10 @@ impl Run {
             seed: settings.seed,
             max_message: settings.max_message,
             driver_args: own_args(),
+            launch: self.id,
+            mesh: self.spec.mesh.clone(),
+            straggler_warning: settings.straggler_warning,
+            token: self.commons.peer_token.clone(),
         };
         let neighbours = self.commons.ranks_by_node();
         let spec = |share: &Arc<Share>| {
@@ -232,6 +243,7 @@ impl Run {
 
     async fn start(&self, queue: &Arc<Queue>, restart_count: usize) -> Step<()> {
         let shares = self.shares();
+        self.commons.directories.reset(self.spec.name(), Some(self.id));
         shares.iter().for_each(|share| self.watch(share));
         let port = self
             .request(&shares[0], Ask::Port, |answer| {
@@ -359,6 +371,7 @@ impl Run {
                     }
                 }
             }
+            self.commons.directories.reset(group, None);
             overdue.sort_unstable();
             let grace = humantime::format_duration(grace);
             let warning = (!overdue.is_empty()).then(|| {

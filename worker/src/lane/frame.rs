@@ -2,7 +2,7 @@
 
 use std::io;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter};
 
 use crate::codec::Payload;
 
@@ -114,4 +114,29 @@ impl<H: serde::Serialize> Frame<H> {
         }
         Ok(())
     }
+}
+
+/// One TLS record.
+pub const STREAM_BUFFER: usize = 16 << 10;
+
+/// Writes frames until there are no more. Those that are ready together go out together.
+///
+/// # Errors
+/// When the stream fails.
+pub async fn write_frames<H: serde::Serialize>(
+    stream: impl AsyncWrite + Unpin,
+    frames: impl futures::Stream<Item = Frame<H>>,
+) -> io::Result<()> {
+    use futures::{FutureExt, StreamExt};
+    let mut stream = BufWriter::with_capacity(STREAM_BUFFER, stream);
+    let mut frames = std::pin::pin!(frames.fuse());
+    while let Some(first) = frames.next().await {
+        let mut next = Some(first);
+        while let Some(frame) = next {
+            frame.write(&mut stream).await?;
+            next = frames.next().now_or_never().flatten();
+        }
+        stream.flush().await?;
+    }
+    Ok(())
 }

@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-pub use self::frame::{Frame, Prefix};
+pub use self::frame::{Frame, Prefix, STREAM_BUFFER, write_frames};
 pub use self::memory::LaneMemory;
 use self::memory::{CAPACITY, Direction};
 use crate::codec::{Payload, decode_message};
@@ -146,18 +146,42 @@ impl Lane {
     /// # Errors
     /// When the header cannot be encoded.
     pub fn send<H: Serialize>(&mut self, header: &H, payload: &Payload) -> io::Result<()> {
+        self.enqueue(header, payload.bytes(), |sent| payload.bytes().slice(sent..))
+    }
+
+    /// As [`Self::send_and_await_room`], for borrowed bytes. Only what does not fit is copied aside.
+    ///
+    /// # Errors
+    /// When the header cannot be encoded.
+    pub fn send_slice<H: Serialize>(&mut self, header: &H, bytes: &[u8]) -> io::Result<()> {
+        self.enqueue(header, bytes, |sent| Bytes::copy_from_slice(&bytes[sent..]))
+            .map(|()| self.flush_until_full())
+    }
+
+    fn flush_until_full(&mut self) {
+        while !self.await_room() {
+            self.flush();
+        }
+    }
+
+    fn enqueue<H: Serialize>(
+        &mut self,
+        header: &H,
+        bytes: &[u8],
+        keep_from: impl FnOnce(usize) -> Bytes,
+    ) -> io::Result<()> {
         let out = &mut self.outgoing;
         let mut head = std::mem::take(&mut out.head);
         head.clear();
-        Prefix::write(header, payload.bytes().len(), &mut head)?;
+        Prefix::write(header, bytes.len(), &mut head)?;
         let before = out.written;
         let sent = if out.backlog.is_empty() { out.push(&self.memory, &head) } else { 0 };
         if sent < head.len() {
             out.backlog.push_back(Bytes::copy_from_slice(&head[sent..]));
         }
-        let sent = if out.backlog.is_empty() { out.push(&self.memory, payload.bytes()) } else { 0 };
-        if sent < payload.bytes().len() {
-            out.backlog.push_back(payload.bytes().slice(sent..));
+        let sent = if out.backlog.is_empty() { out.push(&self.memory, bytes) } else { 0 };
+        if sent < bytes.len() {
+            out.backlog.push_back(keep_from(sent));
         }
         out.head = head;
         self.publish(before);
@@ -169,11 +193,7 @@ impl Lane {
     /// # Errors
     /// When the header cannot be encoded.
     pub fn send_and_await_room<H: Serialize>(&mut self, header: &H, payload: &Payload) -> io::Result<()> {
-        self.send(header, payload)?;
-        while !self.await_room() {
-            self.flush();
-        }
-        Ok(())
+        self.send(header, payload).map(|()| self.flush_until_full())
     }
 
     /// Moves the backlog on, and asks for the doorbell. Returns false if there is more to do already.

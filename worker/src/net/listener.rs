@@ -58,14 +58,16 @@ impl Listener {
             false => Err(error),
         })?;
         let address = listener.local_addr()?;
-        let (acceptor, token) = (tls::acceptor()?, token.clone());
+        // Made for the first peer, since most workers never have one.
+        let (acceptor, token) = (Arc::new(tokio::sync::OnceCell::new()), token.clone());
         let mut handshakes = Handshakes::new(&self.sink);
         self.tasks.push(Task::spawn(async move {
             loop {
                 let accepted = listener.accept().await;
                 let (acceptor, token) = (acceptor.clone(), token.clone());
                 let secure = |(stream, _)| async move {
-                    Connection::Remote(tls::accept(&acceptor, stream, &token).await?).agreed().await
+                    let acceptor = acceptor.get_or_try_init(|| async { tls::acceptor() }).await?;
+                    Connection::Remote(tls::accept(acceptor, stream, &token).await?).agreed().await
                 };
                 handshakes.admit(accepted.map(secure)).await;
             }

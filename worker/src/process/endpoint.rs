@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
-use crate::background::Task;
+use crate::background::{DATA, Task};
+use crate::comm::fabric::{self, Fabric};
 use crate::context::Rank;
 use crate::lane::Closer;
-use crate::link::{self, Closed, Sender, Side};
+use crate::link::{self, Closed, Side};
+use crate::net::Listener;
 use crate::protocol::{FromWorker, StopMode, ToWorker};
 
 /// When the agent dies, its keeper ends the workers. If the keeper died too, they end themselves after this.
@@ -18,6 +20,7 @@ const LAST_RESORT: Duration = Duration::from_millis(2600);
 
 pub(super) struct Endpoint {
     pub rank: Arc<Rank>,
+    pub fabric: Arc<Fabric>,
     pub abandoned: Arc<AtomicBool>,
     pub lane: Closer,
 }
@@ -36,6 +39,7 @@ impl Endpoint {
 
     fn stop(&self, mode: StopMode) {
         self.rank.stopping.store(true, Ordering::Relaxed);
+        self.fabric.halt(mode == StopMode::Abandon);
         if mode == StopMode::Abandon {
             self.abandoned.store(true, Ordering::Relaxed);
             self.lane.close();
@@ -45,7 +49,7 @@ impl Endpoint {
 
 impl Actor for Endpoint {
     type Msg = FromAgent;
-    type State = (Sender<FromWorker>, Task);
+    type State = (Listener, Task);
     type Arguments = UnixStream;
 
     async fn pre_start(
@@ -55,8 +59,11 @@ impl Actor for Endpoint {
     ) -> Result<Self::State, ActorProcessingErr> {
         agent.set_nonblocking(true)?;
         let (sender, inbox) = link::establish(tokio::net::UnixStream::from_std(agent)?, Side::Client).await?;
-        sender.send(&FromWorker::Ready);
-        Ok((sender, inbox.forward(myself, FromAgent)))
+        let (fabric, ip) = (self.fabric.clone(), self.rank.identity.listen);
+        let (doorway, listener) = DATA.run(async move { fabric::listen(&fabric, ip) }).await??;
+        sender.send(&FromWorker::Ready(doorway));
+        self.fabric.attach(sender);
+        Ok((listener, inbox.forward(myself, FromAgent)))
     }
 
     async fn handle(
@@ -67,6 +74,7 @@ impl Actor for Endpoint {
     ) -> Result<(), ActorProcessingErr> {
         match message {
             Ok(ToWorker::Stop(mode)) => self.stop(mode),
+            Ok(ToWorker::Found(role, found)) => self.fabric.learn(role, found),
             Err(_) => {
                 self.stop(StopMode::Abandon);
                 tokio::time::sleep(LAST_RESORT).await;

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use self::objects::Objects;
 use crate::background::CONTROL;
+use crate::comm::fabric::Fabric;
 use crate::context::Rank;
 use crate::lane::{Lane, LaneEnd};
 use crate::protocol::{Identity, Request};
@@ -25,18 +26,27 @@ pub fn serve(identity: Identity, lane: LaneEnd, agent: UnixStream) -> io::Result
     crate::failure::record_panic_locations();
 
     let mut lane = lane.open_as_worker(identity.group.max_message)?;
-    let rank =
-        Arc::new(Rank { identity, lane: Some(lane.memory().clone()), stopping: AtomicBool::new(false) });
+    let fabric = Fabric::new(identity.clone());
+    let rank = Arc::new(Rank {
+        identity,
+        fabric: Some(fabric.clone()),
+        lane: Some(lane.memory().clone()),
+        stopping: AtomicBool::new(false),
+    });
     let abandoned = Arc::new(AtomicBool::new(false));
-    let endpoint =
-        endpoint::Endpoint { rank: rank.clone(), abandoned: abandoned.clone(), lane: lane.closer() };
+    let endpoint = endpoint::Endpoint {
+        rank: rank.clone(),
+        fabric: fabric.clone(),
+        abandoned: abandoned.clone(),
+        lane: lane.closer(),
+    };
     CONTROL.handle()?.spawn(endpoint.run(agent));
 
     // Tasks that the user spawns keep running between calls, on this runtime's one thread.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let served = {
         let _entered = runtime.enter();
-        answer_calls(&mut lane, &mut Objects::new(rank, &runtime), &abandoned)
+        answer_calls(&mut lane, &mut Objects::new(rank, fabric, &runtime), &abandoned)
     };
     runtime.shutdown_background();
     served

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::codec::{Decoder, Payload};
+use crate::comm::fabric::{Fabric, Sequence};
 use crate::context::{Context, Rank, Scope};
 use crate::error::ErrorKind;
 use crate::failure::{Failure, guard};
@@ -19,9 +20,10 @@ struct Built {
 }
 
 impl Built {
-    fn destroy(self) -> Result<Payload, Failure> {
+    fn destroy(self, fabric: &Fabric) -> Result<Payload, Failure> {
         // First, so that a `Drop` which joins a background thread sees it end.
         self.scope.dropped.store(true, Ordering::Relaxed);
+        fabric.end(Sequence::Object(self.scope.object), None);
         guard(|| {
             drop(self.object);
             Ok(Payload::default())
@@ -31,13 +33,14 @@ impl Built {
 
 pub(super) struct Objects<'a> {
     rank: Arc<Rank>,
+    fabric: Arc<Fabric>,
     runtime: &'a tokio::runtime::Runtime,
     built: BTreeMap<ObjectId, Built>,
 }
 
 impl<'a> Objects<'a> {
-    pub fn new(rank: Arc<Rank>, runtime: &'a tokio::runtime::Runtime) -> Self {
-        Self { rank, runtime, built: BTreeMap::new() }
+    pub fn new(rank: Arc<Rank>, fabric: Arc<Fabric>, runtime: &'a tokio::runtime::Runtime) -> Self {
+        Self { rank, fabric, runtime, built: BTreeMap::new() }
     }
 
     /// Carries out one request. Whatever user code does, short of ending the process, there is a reply.
@@ -53,7 +56,7 @@ impl<'a> Objects<'a> {
     }
 
     fn act(&mut self, request: Request, arguments: &Payload) -> Result<Payload, Failure> {
-        let Request { call, object, action, answer } = request;
+        let Request { call, object, action, answer, is_everywhere } = request;
         let runtime = self.runtime;
         let invocation =
             |context| Invocation { context, arguments: Decoder::new(arguments), runtime, answer };
@@ -63,19 +66,28 @@ impl<'a> Objects<'a> {
                     || Failure::new(ErrorKind::Spawn, "this executable has no such worker type".to_owned());
                 let construct = kind.constructor().ok_or_else(unknown)?;
                 let dropped = AtomicBool::new(false);
-                let scope = Arc::new(Scope { rank: self.rank.clone(), roles: Some(roles), dropped });
-                let made = guard(|| construct(&mut invocation(Context::new(scope.clone(), None))))
-                    .inspect_err(|_| scope.dropped.store(true, Ordering::Relaxed))?;
+                let scope = Arc::new(Scope { rank: self.rank.clone(), object, roles: Some(roles), dropped });
+                let made = guard(|| construct(&mut invocation(Context::new(scope.clone(), None, true))))
+                    .map_err(|mut failure| {
+                        scope.dropped.store(true, Ordering::Relaxed);
+                        self.fabric.end(Sequence::Object(object), Some(&mut failure));
+                        failure
+                    })?;
                 self.built.insert(object, Built { object: made, scope });
                 Ok(Payload::default())
             }
             Action::Invoke(function) => {
                 let missing = || Failure::new(ErrorKind::Stopped, "the object does not exist".to_owned());
                 let built = self.built.get_mut(&object).ok_or_else(missing)?;
-                let context = Context::new(built.scope.clone(), Some(call));
-                guard(|| built.object.invoke(function, &mut invocation(context)))
+                let context = Context::new(built.scope.clone(), Some(call), is_everywhere);
+                self.fabric.begin(call);
+                let mut result = guard(|| built.object.invoke(function, &mut invocation(context)));
+                self.fabric.end(Sequence::Call(call), result.as_mut().err());
+                result
             }
-            Action::Destroy => self.built.remove(&object).map_or(Ok(Payload::default()), Built::destroy),
+            Action::Destroy => {
+                self.built.remove(&object).map_or(Ok(Payload::default()), |built| built.destroy(&self.fabric))
+            }
         }
     }
 }
@@ -84,7 +96,7 @@ impl Drop for Objects<'_> {
     fn drop(&mut self) {
         // Newest first, as locals are dropped. A panic has been printed, and nobody is left to tell.
         while let Some((_, built)) = self.built.pop_last() {
-            let _ = built.destroy();
+            let _ = built.destroy(&self.fabric);
         }
     }
 }

@@ -75,7 +75,7 @@ pub fn read<'a>(group: &Entry<'a>) -> Result<Group<'a>, Mistake> {
             "labels" => demand.labels = value::labels(entry)?,
             "colocate_with" => demand.colocate_with = Some(value::name("`colocate_with`", entry.value)?),
             "visibility" => spec.visibility = value::word(entry)?,
-            "mesh" => spec.mesh = mesh(entry)?,
+            "mesh" => spec.mesh.0 = mesh(entry)?,
             "max_restarts" => spec.max_restarts = value::count(entry, 0)?,
             "restart" => scope = value::word(entry)?,
             "env" => spec.env = value::variables(entry)?,
@@ -156,8 +156,8 @@ fn check(group: &Group<'_>) -> Result<(), Mistake> {
         let fix = "move `strategy` and `labels` to the other group";
         return refuse("colocate_with", "a colocated group goes where the other group is", fix);
     }
-    let size = mesh.iter().fold(1_usize, |size, (_, axis)| size.saturating_mul(*axis));
-    if !mesh.is_empty() && size != demand.world_size() {
+    let size = mesh.0.iter().fold(1_usize, |size, (_, axis)| size.saturating_mul(*axis));
+    if !mesh.0.is_empty() && size != demand.world_size() {
         let problem = format!("the mesh has {size} places, and the group has {} ranks", demand.world_size());
         return refuse("mesh", &problem, "make the axes multiply to the number of ranks");
     }

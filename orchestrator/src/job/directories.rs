@@ -1,0 +1,78 @@
+//! Where each group's ranks listen, for the workers that ask.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rankwise_worker::comm::directory::{Directory, Found, LaunchId, Listing};
+
+use crate::config::{GroupSpec, Roles};
+
+enum Ranks {
+    Absent,
+    Gathering(LaunchId, BTreeMap<usize, Listing>),
+    Complete(Arc<Directory>),
+}
+
+struct Entry {
+    roles: Roles,
+    world_size: usize,
+    ranks: Ranks,
+}
+
+/// By the group's name.
+#[derive(Default)]
+pub(crate) struct Directories(Mutex<BTreeMap<String, Entry>>);
+
+impl Directories {
+    pub fn add(&self, group: &GroupSpec) {
+        let entry =
+            Entry { roles: group.roles.clone(), world_size: group.demand.world_size(), ranks: Ranks::Absent };
+        self.0.lock().insert(group.name().to_owned(), entry);
+    }
+
+    pub fn remove(&self, group: &str) {
+        self.0.lock().remove(group);
+    }
+
+    /// Forgets the group's ranks. With a launch, it starts to gather that one's.
+    pub fn reset(&self, group: &str, launch: Option<LaunchId>) {
+        if let Some(entry) = self.0.lock().get_mut(group) {
+            entry.ranks = launch.map_or(Ranks::Absent, |launch| Ranks::Gathering(launch, BTreeMap::new()));
+        }
+    }
+
+    pub fn list(&self, group: &str, rank: usize, listing: Listing) {
+        if let Some(Entry { world_size, ranks, .. }) = self.0.lock().get_mut(group)
+            && let Ranks::Gathering(launch, listings) = ranks
+        {
+            listings.insert(rank, listing);
+            if listings.len() == *world_size {
+                let directory = Directory {
+                    group: group.to_owned(),
+                    launch: *launch,
+                    ranks: std::mem::take(listings).into_values().collect(),
+                };
+                *ranks = Ranks::Complete(Arc::new(directory));
+            }
+        }
+    }
+
+    /// The group that serves `role`, or else the asker's `own`.
+    pub fn find(&self, own: &str, role: Option<&str>) -> Found {
+        let groups = self.0.lock();
+        let serving = |role: &str| {
+            let named =
+                groups.iter().find(|(_, entry)| entry.roles.listed().iter().any(|listed| listed == role));
+            named.or_else(|| groups.iter().find(|(_, entry)| entry.roles == Roles::Every))
+        };
+        match role.map_or_else(|| groups.get_key_value(own), serving) {
+            Some((_, Entry { ranks: Ranks::Complete(directory), .. })) => Found::Running(directory.clone()),
+            Some((name, _)) => Found::Idle(name.clone()),
+            None => Found::Unknown(format!(
+                "no device group has the role `{}`; add it to a group's `workers`",
+                role.unwrap_or(own)
+            )),
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! A worker's connections to its peers, and the mailboxes that their messages land in.
+//!
+//! Sending never blocks. A rank that waits asks its peer, now and then, whether there is still any point, and
+//! the peer's data thread answers even while its user code is busy. So a call without collectives costs nothing.
+
+mod connect;
+mod state;
+mod wait;
+
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::connect::listen;
+use self::state::{Letter, State};
+pub(crate) use self::wait::Awaited;
+use super::directory::{Found, LaunchId, Listing};
+use super::signature::Signature;
+use crate::error::{Error, ErrorKind, Report};
+use crate::failure::Failure;
+use crate::ids::{CallId, ObjectId};
+use crate::link::Sender;
+use crate::protocol::{FromWorker, Identity};
+
+/// Another rank's process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct Peer {
+    pub launch: LaunchId,
+    pub rank: usize,
+}
+
+/// The collectives of one context. They pair only with those of the same context on other ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Sequence {
+    Call(CallId),
+    Object(ObjectId),
+}
+
+/// A peer, and the sequence in which it takes part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Member {
+    pub peer: Peer,
+    pub sequence: Sequence,
+}
+
+/// Which of a context's communicators.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Line {
+    Group,
+    Axis(usize),
+    Across,
+}
+
+/// Messages are taken in order within a channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Channel {
+    Collective(Line),
+    Direct(Line),
+    Meeting,
+}
+
+/// Who is to blame for a sequence's failure. It is passed on unchanged, so that echoes name the first cause.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Verdict {
+    group: String,
+    rank: usize,
+    deed: String,
+}
+
+pub(crate) struct Fabric {
+    identity: Identity,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Fabric {
+    pub fn new(identity: Identity) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::new(State::new(&identity)), identity, changed: Condvar::new() })
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = change(&mut self.state.lock());
+        self.changed.notify_all();
+        result
+    }
+
+    pub fn attach(&self, agent: Sender<FromWorker>) {
+        self.change(|state| state.agent = Some(agent));
+    }
+
+    pub fn learn(&self, role: Option<String>, found: Found) {
+        self.change(|state| {
+            if let Found::Running(directory) = &found {
+                state.adopt(directory);
+            }
+            state.answers += 1;
+            state.found.insert(role, (state.answers, found));
+        });
+    }
+
+    /// The process is stopping. Objects' own sequences fail, and with `calls_too` all do.
+    pub fn halt(&self, calls_too: bool) {
+        self.change(|state| state.halted = Some(calls_too || state.halted == Some(true)));
+    }
+
+    /// Calls begin in order, so every earlier one has ended here or will never run.
+    pub fn begin(&self, call: CallId) {
+        self.state.lock().begun = Some(call);
+    }
+
+    /// Ends a sequence. If its function failed after a collective did, that verdict is the better report.
+    pub fn end(&self, sequence: Sequence, failure: Option<&mut Failure>) {
+        let verdict = self.change(|state| state.end(sequence, failure.is_some()));
+        if let Some((failure, verdict)) = failure.zip(verdict) {
+            let report = self.report(&verdict);
+            *failure = Failure { blames: report.rank, ..Failure::new(ErrorKind::Collective, report.message) };
+        }
+    }
+
+    fn report(&self, Verdict { group, rank, deed }: &Verdict) -> Report {
+        match *group == self.identity.group.name {
+            true => Report::new(ErrorKind::Collective, deed).in_group(group).on_rank(*rank),
+            false => Report::new(ErrorKind::Collective, format!("rank {rank} of group `{group}` {deed}")),
+        }
+    }
+
+    /// Fails the rest of `own`. An earlier verdict stands.
+    pub fn blame(&self, own: Sequence, peer: Peer, deed: &str) -> Error {
+        let verdict = self.change(|state| state.condemn(own, state.verdict_on(peer, deed.to_owned())));
+        self.report(&verdict).into()
+    }
+
+    pub fn warn(&self, text: String) {
+        self.state.lock().tell_agent(&FromWorker::Warning(text));
+    }
+
+    /// Counts a collective, from 1.
+    pub fn next_number(&self, own: Sequence) -> u64 {
+        self.state.lock().progress(own).map_or(0, |progress| {
+            progress.collectives += 1;
+            progress.collectives
+        })
+    }
+
+    /// A peer's entry and its group's name, once its directory is known.
+    pub fn listing(&self, peer: Peer) -> Option<(String, Listing)> {
+        let directory = self.state.lock().directories.get(&peer.launch)?.clone();
+        Some((directory.group.clone(), directory.ranks.get(peer.rank)?.clone()))
+    }
+
+    /// Whether `peers` are all on this rank's node. Every member of a team comes to the same answer.
+    pub fn are_neighbours(&self, mut peers: impl Iterator<Item = Peer>) -> bool {
+        let state = self.state.lock();
+        let node = |peer: Peer| {
+            state
+                .directories
+                .get(&peer.launch)
+                .and_then(|directory| Some(&directory.ranks.get(peer.rank)?.node))
+        };
+        peers.all(|peer| node(peer) == node(state.own))
+    }
+
+    pub fn send<'a>(
+        self: &Arc<Self>,
+        own: Sequence,
+        messages: impl IntoIterator<Item = (Member, &'a [u8])>,
+        channel: Channel,
+        signature: Option<Signature>,
+    ) -> Result<(), Error> {
+        let mut state = self.ready(own)?;
+        for (to, bytes) in messages {
+            self.reach(&mut state, to.peer);
+            state.progress(own).into_iter().for_each(|progress| progress.traffic(to.peer).sent += 1);
+            state.write(to.peer, &Letter::Data { to: to.sequence, channel, signature }, bytes);
+        }
+        Ok(())
+    }
+
+    /// Tells another group's rank 0 that `own` waits in `across`.
+    pub fn offer(self: &Arc<Self>, own: Sequence, to: Peer, is_first: bool) -> Result<(), Error> {
+        let mut state = self.ready(own)?;
+        self.reach(&mut state, to);
+        state.write(to, &Letter::Offer { sequence: own, is_first }, &[]);
+        Ok(())
+    }
+}

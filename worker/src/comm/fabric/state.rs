@@ -1,0 +1,248 @@
+//! What has arrived from peers, and what this rank tells those who wait for it.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use super::{Channel, Peer, Sequence, Verdict};
+use crate::background::Task;
+use crate::codec::Payload;
+use crate::comm::directory::{Directory, Found, LaunchId};
+use crate::comm::signature::Signature;
+use crate::ids::{CallId, MAX_IN_FLIGHT, ObjectId};
+use crate::lane::{Frame, Lane};
+use crate::link::Sender;
+use crate::protocol::{FromWorker, Identity};
+
+/// Why a rank is no longer in a sequence.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Absence {
+    Returned,
+    Failed,
+    Because(Verdict),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Letter {
+    Data {
+        to: Sequence,
+        channel: Channel,
+        signature: Option<Signature>,
+    },
+    /// The sender's `own` waits for the receiver's `about`, and has had so many messages from it.
+    Query {
+        about: Sequence,
+        own: Sequence,
+        received: u64,
+        doing: Option<Signature>,
+    },
+    /// The answer to a query. It follows all the data that its sender sent before.
+    Answer {
+        to: Sequence,
+        about: Sequence,
+        absence: Option<Absence>,
+    },
+    Offer {
+        sequence: Sequence,
+        is_first: bool,
+    },
+}
+
+pub(super) enum Wire {
+    /// With what is to be sent once it is made.
+    Connecting(Vec<Frame<Letter>>),
+    Lane(Box<Lane>),
+    Stream(mpsc::UnboundedSender<Frame<Letter>>),
+    /// With what the peer did.
+    Broken(String),
+}
+
+/// One sequence's dealings with one peer.
+#[derive(Default)]
+pub(super) struct Traffic {
+    pub sent: u64,
+    pub received: u64,
+    pub mail: BTreeMap<Channel, VecDeque<(Option<Signature>, Payload)>>,
+    /// The latest answer, and which of the peer's sequences it is about.
+    pub answer: Option<(Sequence, Option<Absence>)>,
+    /// The peer's latest query, if nothing has come from it since: its count, and what it waits in.
+    pub query: Option<(u64, Option<Signature>)>,
+}
+
+#[derive(Default)]
+pub(super) struct Progress {
+    pub collectives: u64,
+    pub verdict: Option<Verdict>,
+    peers: BTreeMap<Peer, Traffic>,
+}
+
+impl Progress {
+    pub fn traffic(&mut self, peer: Peer) -> &mut Traffic {
+        self.peers.entry(peer).or_default()
+    }
+}
+
+pub(super) struct State {
+    pub own: Peer,
+    group: String,
+    pub agent: Option<Sender<FromWorker>>,
+    /// The driver's latest word on each role, numbered so that a fresh one can be told from an old one.
+    pub found: BTreeMap<Option<String>, (u64, Found)>,
+    pub answers: u64,
+    pub directories: BTreeMap<LaunchId, Arc<Directory>>,
+    pub wires: BTreeMap<Peer, Wire>,
+    pub tasks: BTreeMap<Peer, Task>,
+    pub offers: BTreeMap<Peer, (Sequence, bool)>,
+    pub halted: Option<bool>,
+    pub begun: Option<CallId>,
+    ended: Option<CallId>,
+    dropped: BTreeSet<ObjectId>,
+    sequences: BTreeMap<Sequence, Progress>,
+    /// Of the sequences that did not just return. No rank is further behind than the calls in flight.
+    absences: VecDeque<(Sequence, Absence)>,
+}
+
+impl State {
+    pub fn new(Identity { group, seat, .. }: &Identity) -> Self {
+        Self {
+            own: Peer { launch: group.launch, rank: seat.rank },
+            group: group.name.clone(),
+            agent: None,
+            found: BTreeMap::new(),
+            answers: 0,
+            directories: BTreeMap::new(),
+            wires: BTreeMap::new(),
+            tasks: BTreeMap::new(),
+            offers: BTreeMap::new(),
+            halted: None,
+            begun: None,
+            ended: None,
+            dropped: BTreeSet::new(),
+            sequences: BTreeMap::new(),
+            absences: VecDeque::new(),
+        }
+    }
+
+    pub fn tell_agent(&self, message: &FromWorker) {
+        self.agent.iter().for_each(|agent| agent.send(message));
+    }
+
+    /// Keeps a directory, and forgets the earlier starts of its group.
+    pub fn adopt(&mut self, directory: &Arc<Directory>) {
+        let outdated = self.directories.extract_if(..directory.launch, |_, old| old.group == directory.group);
+        for launch in outdated.map(|(launch, _)| launch).collect::<Vec<_>>() {
+            self.wires.retain(|peer, _| peer.launch != launch);
+            self.tasks.retain(|peer, _| peer.launch != launch);
+        }
+        self.directories.entry(directory.launch).or_insert_with(|| directory.clone());
+    }
+
+    fn is_over(&self, sequence: Sequence) -> bool {
+        match sequence {
+            Sequence::Call(call) => Some(call) <= self.ended || Some(call) < self.begun,
+            Sequence::Object(object) => self.dropped.contains(&object),
+        }
+    }
+
+    /// `None` once the sequence is over.
+    pub fn progress(&mut self, sequence: Sequence) -> Option<&mut Progress> {
+        (!self.is_over(sequence)).then(|| self.sequences.entry(sequence).or_default())
+    }
+
+    pub fn verdict_on(&self, peer: Peer, deed: String) -> Verdict {
+        let group = self.directories.get(&peer.launch).map_or(&self.group, |directory| &directory.group);
+        Verdict { group: group.clone(), rank: peer.rank, deed }
+    }
+
+    pub fn condemn(&mut self, sequence: Sequence, verdict: Verdict) -> Verdict {
+        match self.progress(sequence) {
+            Some(progress) => progress.verdict.get_or_insert(verdict).clone(),
+            None => verdict,
+        }
+    }
+
+    pub fn end(&mut self, sequence: Sequence, failed: bool) -> Option<Verdict> {
+        match sequence {
+            Sequence::Call(call) => self.ended = Some(call),
+            Sequence::Object(object) => drop(self.dropped.insert(object)),
+        }
+        let verdict = self.sequences.remove(&sequence).and_then(|progress| progress.verdict);
+        self.absences.extend(
+            verdict
+                .clone()
+                .map(Absence::Because)
+                .or(failed.then_some(Absence::Failed))
+                .map(|absence| (sequence, absence)),
+        );
+        if self.absences.len() > MAX_IN_FLIGHT {
+            self.absences.pop_front();
+        }
+        verdict
+    }
+
+    pub fn write(&mut self, to: Peer, letter: &Letter, bytes: &[u8]) {
+        let frame = || Frame { header: letter.clone(), payload: bytes.to_vec().into() };
+        match self.wires.get_mut(&to) {
+            Some(Wire::Lane(lane)) => drop(lane.send_slice(letter, bytes)),
+            Some(Wire::Stream(stream)) => drop(stream.send(frame())),
+            Some(Wire::Connecting(backlog)) => backlog.push(frame()),
+            Some(Wire::Broken(_)) | None => {}
+        }
+    }
+
+    pub fn deliver(&mut self, from: Peer, Frame { header, payload }: Frame<Letter>) {
+        match header {
+            Letter::Data { to, channel, signature } => {
+                if let Some(traffic) = self.progress(to).map(|progress| progress.traffic(from)) {
+                    (traffic.received, traffic.query) = (traffic.received + 1, None);
+                    traffic.mail.entry(channel).or_default().push_back((signature, payload));
+                }
+            }
+            Letter::Query { about, own, received, doing } => {
+                let absence = match self.progress(about) {
+                    Some(progress) => {
+                        progress.traffic(from).query = Some((received, doing));
+                        progress.verdict.clone().map(Absence::Because)
+                    }
+                    None => Some(
+                        self.absences
+                            .iter()
+                            .rfind(|(of, _)| *of == about)
+                            .map_or(Absence::Returned, |(_, why)| why.clone()),
+                    ),
+                };
+                self.write(from, &Letter::Answer { to: own, about, absence }, &[]);
+            }
+            Letter::Answer { to, about, absence } => {
+                if let Some(progress) = self.progress(to) {
+                    progress.traffic(from).answer = Some((about, absence));
+                }
+            }
+            Letter::Offer { sequence, is_first } => drop(self.offers.insert(from, (sequence, is_first))),
+        }
+    }
+
+    /// Takes in what a peer's lane holds, and moves its backlog on.
+    pub fn pump(&mut self, peer: Peer) {
+        while let Some(Wire::Lane(lane)) = self.wires.get_mut(&peer) {
+            lane.flush();
+            match lane.receive() {
+                Ok(Some(frame)) => self.deliver(peer, frame),
+                Ok(None) => return,
+                Err(cause) => drop(
+                    self.wires.insert(peer, Wire::Broken(format!("sent something unreadable ({cause})"))),
+                ),
+            }
+        }
+    }
+
+    /// Pumps until the lane's doorbell can be waited for.
+    pub fn settle(&mut self, peer: Peer) {
+        while matches!(self.wires.get(&peer), Some(Wire::Lane(lane)) if !(lane.await_room() & lane.await_bytes()))
+        {
+            self.pump(peer);
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! Waiting for a peer, and deciding when there is no point.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+
+use super::state::{Absence, Letter, State, Wire};
+use super::{Channel, Fabric, Member, Peer, Sequence, Verdict};
+use crate::codec::Payload;
+use crate::comm::directory::Found;
+use crate::comm::signature::Signature;
+use crate::error::{Error, ErrorKind, error};
+use crate::protocol::FromWorker;
+
+/// How long a rank polls a lane, giving way to other threads between looks, before it sleeps.
+const POLL: Duration = Duration::from_micros(300);
+
+/// How often a waiting rank asks whether its peer is still coming.
+const QUERY_EVERY: Duration = Duration::from_millis(50);
+
+/// One message that a rank waits for.
+#[derive(Clone, Copy)]
+pub(crate) struct Awaited {
+    pub own: Sequence,
+    pub from: Member,
+    pub channel: Channel,
+    /// The collective and its number, which is 0 for one outside the order.
+    pub doing: Option<(Signature, u64)>,
+    pub may_warn: bool,
+}
+
+impl Awaited {
+    fn activity(&self) -> String {
+        match self.doing {
+            Some((signature, 0)) => signature.to_string(),
+            Some((signature, number)) => format!("collective {number}, {signature}"),
+            None => "a collective".to_owned(),
+        }
+    }
+}
+
+type Message = (Option<Signature>, Payload);
+
+impl State {
+    fn take(&mut self, own: Sequence, from: Peer, channel: Channel) -> Option<Message> {
+        self.pump(from);
+        self.progress(own)?.traffic(from).mail.get_mut(&channel)?.pop_front()
+    }
+
+    /// Why `own` can have no more collectives, if so.
+    fn own_fault(&mut self, own: Sequence) -> Option<Verdict> {
+        let is_halted = self.halted.is_some_and(|calls_too| calls_too || matches!(own, Sequence::Object(_)));
+        let deed = match self.progress(own) {
+            Some(progress) if progress.verdict.is_some() || !is_halted => return progress.verdict.clone(),
+            Some(_) => "is being stopped",
+            None => "used the context of a call that has ended, or of an object that was dropped",
+        };
+        Some(self.verdict_on(self.own, deed.to_owned()))
+    }
+
+    /// Why the message will never come, if so.
+    fn hopeless(&mut self, awaited: &Awaited) -> Option<Verdict> {
+        let (peer, activity) = (awaited.from.peer, || awaited.activity());
+        if let Some(verdict) = self.own_fault(awaited.own) {
+            return Some(verdict);
+        }
+        let traffic = self.progress(awaited.own)?.traffic(peer);
+        let deed = match (
+            traffic.answer.clone().filter(|(about, _)| *about == awaited.from.sequence),
+            traffic.query,
+        ) {
+            (Some((_, Some(Absence::Because(verdict)))), _) => return Some(verdict),
+            (Some((_, Some(Absence::Returned))), _) => format!("returned without joining {}", activity()),
+            (Some((_, Some(Absence::Failed))), _) => format!("failed before joining {}", activity()),
+            // It has all that we sent and still waits for us, as we do for it. Both blame the higher of the two.
+            (_, Some((received, Some(theirs)))) if received == traffic.sent && awaited.doing.is_some() => {
+                let ours = awaited.doing.map_or(theirs, |(signature, _)| signature);
+                let ((blamed, its), (other, others)) = if peer > self.own {
+                    ((peer, theirs), (self.own, ours))
+                } else {
+                    ((self.own, ours), (peer, theirs))
+                };
+                let deed = format!(
+                    "waits in {its} for rank {}, which waits for it in {others}, on another communicator or in another order",
+                    other.rank
+                );
+                return Some(self.verdict_on(blamed, deed));
+            }
+            _ => match self.wires.get(&peer) {
+                Some(Wire::Broken(deed)) => format!("{deed} during {}", activity()),
+                _ => return None,
+            },
+        };
+        Some(self.verdict_on(peer, deed))
+    }
+
+    fn query(&mut self, own: Sequence, from: Member, doing: Option<Signature>) {
+        let received = self.progress(own).map_or(0, |progress| progress.traffic(from.peer).received);
+        self.write(from.peer, &Letter::Query { about: from.sequence, own, received, doing }, &[]);
+    }
+}
+
+impl Fabric {
+    /// The driver's present word on the group that serves `role`, or on this one.
+    pub fn seek(&self, own: Sequence, role: Option<&str>) -> Result<Found, Error> {
+        let mut state = self.state.lock();
+        let (role, mut asked) = (role.map(str::to_owned), None);
+        loop {
+            if let Some(verdict) = state.own_fault(own) {
+                return Err(self.report(&verdict).into());
+            }
+            match (asked, state.found.get(&role)) {
+                (Some(asked), Some((number, found))) if *number > asked => return Ok(found.clone()),
+                (None, _) if state.agent.is_some() => {
+                    asked = Some(state.answers);
+                    state.tell_agent(&FromWorker::Seek(role.clone()));
+                }
+                _ => self.changed.wait(&mut state),
+            }
+        }
+    }
+
+    /// The state, once `own` is known to be sound and this group's directory is there.
+    pub(super) fn ready(&self, own: Sequence) -> Result<MutexGuard<'_, State>, Error> {
+        let mut pause = Duration::from_millis(1);
+        loop {
+            let mut state = self.state.lock();
+            match state.own_fault(own) {
+                Some(verdict) => return Err(self.report(&verdict).into()),
+                None if state.directories.contains_key(&state.own.launch) => return Ok(state),
+                None => drop(state),
+            }
+            match self.seek(own, None)? {
+                Found::Running(directory) if directory.launch == self.identity.group.launch => {}
+                Found::Unknown(problem) => return Err(error(ErrorKind::Stopped, problem)),
+                _ => std::thread::sleep(pause),
+            }
+            pause = (pause * 2).min(QUERY_EVERY);
+        }
+    }
+
+    /// Waits for a message. A verdict fails the rest of the sequence too.
+    pub fn receive(self: &Arc<Self>, awaited: &Awaited) -> Result<Message, Error> {
+        self.wait(awaited)?
+            .map_err(|verdict| self.report(&self.change(|state| state.condemn(awaited.own, verdict))).into())
+    }
+
+    /// As [`Self::receive`], where the peer's absence is nobody's fault.
+    pub fn try_receive(self: &Arc<Self>, awaited: &Awaited) -> Option<Message> {
+        self.wait(awaited).ok()?.ok()
+    }
+
+    fn wait(self: &Arc<Self>, awaited: &Awaited) -> Result<Result<Message, Verdict>, Error> {
+        let (own, peer) = (awaited.own, awaited.from.peer);
+        let mut state = self.ready(own)?;
+        self.reach(&mut state, peer);
+        let since = Instant::now();
+        // While this thread polls, the peer need not ring. It must again afterwards, or its queries would go unheard.
+        let polled = loop {
+            let message = state.take(own, peer, awaited.channel);
+            match state.wires.get(&peer) {
+                Some(Wire::Lane(lane)) if message.is_none() && since.elapsed() < POLL => {
+                    lane.stop_awaiting_bytes()
+                }
+                _ => break message,
+            }
+            MutexGuard::unlocked(&mut state, std::thread::yield_now);
+        };
+        state.settle(peer);
+        // What this thread took out of the lane may be another's.
+        self.changed.notify_all();
+        if let Some(message) = polled {
+            return Ok(Ok(message));
+        }
+        let (mut next_query, mut patience) = (since + QUERY_EVERY, self.identity.group.straggler_warning);
+        loop {
+            if let Some(message) = state.take(own, peer, awaited.channel) {
+                return Ok(Ok(message));
+            }
+            if let Some(verdict) = state.hopeless(awaited) {
+                return Ok(Err(verdict));
+            }
+            if self.changed.wait_until(&mut state, next_query).timed_out() {
+                next_query = Instant::now() + QUERY_EVERY;
+                // An object's context may be in use on several threads, so its waiting proves no deadlock.
+                state.query(
+                    own,
+                    awaited.from,
+                    awaited
+                        .doing
+                        .map(|(signature, _)| signature)
+                        .filter(|_| matches!(own, Sequence::Call(_))),
+                );
+                // If the rank that should warn is late itself, the others do, a little later.
+                if since.elapsed() >= patience * if awaited.may_warn { 1 } else { 4 }
+                    && awaited.doing.is_some()
+                {
+                    patience *= 2;
+                    let (Verdict { group, rank, .. }, waited) = (
+                        state.verdict_on(peer, String::new()),
+                        Duration::from_millis(since.elapsed().as_millis() as u64),
+                    );
+                    let waited = humantime::format_duration(waited);
+                    state.tell_agent(&FromWorker::Warning(format!(
+                        "has waited {waited} for rank {rank} of group `{group}` in {}",
+                        awaited.activity()
+                    )));
+                }
+            }
+        }
+    }
+
+    /// For a rank that waits on something else: fails if this peer is gone, and with `ask`, asks after it.
+    pub fn check(&self, awaited: &Awaited, ask: bool) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        if ask {
+            state.query(awaited.own, awaited.from, None);
+        }
+        // A peer that is through already waits for this rank, and this rank for no message.
+        state
+            .progress(awaited.own)
+            .into_iter()
+            .for_each(|progress| progress.traffic(awaited.from.peer).query = None);
+        let verdict = state.hopeless(awaited);
+        verdict.map_or(Ok(()), |verdict| Err(self.report(&state.condemn(awaited.own, verdict)).into()))
+    }
+
+    fn within<T>(&self, limit: Duration, mut look: impl FnMut(&mut State) -> Option<T>) -> Option<T> {
+        let (end, mut state) = (Instant::now() + limit, self.state.lock());
+        loop {
+            let found = look(&mut state);
+            if found.is_some() || self.changed.wait_until(&mut state, end).timed_out() {
+                return found;
+            }
+        }
+    }
+
+    pub fn receive_within(
+        &self,
+        own: Sequence,
+        from: Peer,
+        channel: Channel,
+        limit: Duration,
+    ) -> Option<Payload> {
+        self.within(limit, |state| state.take(own, from, channel)).map(|(_, payload)| payload)
+    }
+
+    /// Takes the peer's latest offer, if it is from the first side, or from the second.
+    pub fn take_offer(&self, from: Peer, is_first: bool, limit: Duration) -> Option<Sequence> {
+        let take =
+            |state: &mut State| state.offers.extract_if(from..=from, |_, offer| offer.1 == is_first).next();
+        self.within(limit, take).map(|(_, (sequence, _))| sequence)
+    }
+
+    /// Asks whether a peer is still in its sequence.
+    pub fn is_still_in(&self, own: Sequence, member: Member) -> bool {
+        self.state.lock().query(own, member, None);
+        let answer = |state: &mut State| {
+            state
+                .progress(own)?
+                .traffic(member.peer)
+                .answer
+                .take()
+                .filter(|(about, _)| *about == member.sequence)
+        };
+        self.within(Duration::from_secs(1), answer).is_some_and(|(_, absence)| absence.is_none())
+    }
+}

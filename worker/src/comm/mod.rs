@@ -1,0 +1,155 @@
+//! Collectives: ranks talk to each other directly, and get a verdict in place of a hang.
+
+mod algorithms;
+mod bridge;
+pub mod directory;
+mod element;
+pub(crate) mod fabric;
+pub mod mesh;
+pub mod nccl;
+mod signature;
+mod team;
+
+use std::fmt;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use self::element::{Element, ReduceOp};
+use self::signature::Operation;
+use self::team::{Session, Team};
+use crate::codec::Payload;
+use crate::context::Context;
+use crate::error::{Error, ErrorKind, error};
+
+/// Blocking collectives on host memory, among the ranks of a group. See [`Context::comm`].
+///
+/// Every rank must make the same collectives in the same order. If one does not, or dies, the others get an
+/// [`ErrorKind::Collective`] that names it. Results are bit-identical on all ranks and from run to run.
+/// After an error, the contents of the buffer are unspecified.
+#[derive(Clone)]
+pub struct Comm {
+    context: Context,
+    /// A wrong axis is reported by each operation, so that `axis` can be chained.
+    team: Result<Team, Error>,
+}
+
+impl fmt::Debug for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Comm").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}
+
+#[allow(clippy::missing_errors_doc)]
+impl Comm {
+    pub(crate) fn of_group(context: &Context) -> Self {
+        Self { context: context.clone(), team: Ok(Team::whole(context.identity())) }
+    }
+
+    /// This rank's number in this communicator.
+    pub fn rank(&self) -> usize {
+        self.team.as_ref().map_or(0, |team| team.position)
+    }
+
+    /// How many ranks it has.
+    pub fn size(&self) -> usize {
+        self.team.as_ref().map_or(1, |team| team.members.len())
+    }
+
+    /// The ranks of this group that differ from this one only along one axis of its `mesh`.
+    #[must_use]
+    pub fn axis(&self, name: &str) -> Self {
+        Self { context: self.context.clone(), team: Team::line(self.context.identity(), name) }
+    }
+
+    /// A communicator over the ranks of `first`, then those of `second`. This group must serve one of the two
+    /// roles, and the other's ranks must ask for the same, in a call of their own. It lasts as long as both calls.
+    pub fn across(&self, first: &str, second: &str) -> Result<Self, Error> {
+        Ok(Self { context: self.context.clone(), team: Ok(bridge::open(&self.context, [first, second])?) })
+    }
+
+    /// The same ranks, for collectives on their GPUs. Two that share a GPU are refused.
+    pub fn nccl(&self) -> Result<nccl::Nccl, Error> {
+        nccl::Nccl::on(self.clone())
+    }
+
+    fn session(&self) -> Result<Session<'_>, Error> {
+        Session::new(&self.context, self.team.as_ref().map_err(Error::clone)?)
+    }
+
+    /// Waits until every rank is here.
+    pub fn barrier(&self) -> Result<(), Error> {
+        self.session()?.agree(Operation::Barrier.into(), |_| &[]).map(drop)
+    }
+
+    /// Replaces `data` on every rank with the ranks' values combined, element by element and in rank order.
+    pub fn all_reduce<T: Element>(&self, data: &mut [T], op: ReduceOp) -> Result<(), Error> {
+        algorithms::all_reduce(&self.session()?, data, op)
+    }
+
+    /// Replaces `data` on every rank with that of `root`.
+    pub fn broadcast<T: Element>(&self, data: &mut [T], root: usize) -> Result<(), Error> {
+        algorithms::broadcast(&self.session()?, data, root)
+    }
+
+    /// Every rank's `data`, in rank order. The lengths must be equal.
+    pub fn all_gather<T: Element>(&self, data: &[T]) -> Result<Vec<T>, Error> {
+        algorithms::all_gather(&self.session()?, data)
+    }
+
+    /// This rank's part of what [`Comm::all_reduce`] would give. The length must divide by the size.
+    pub fn reduce_scatter<T: Element>(&self, data: &[T], op: ReduceOp) -> Result<Vec<T>, Error> {
+        algorithms::reduce_scatter(&self.session()?, data, op)
+    }
+
+    /// Sends each rank its part of `data`, and gives the parts received, in rank order. The length must divide
+    /// by the size.
+    pub fn all_to_all<T: Element>(&self, data: &[T]) -> Result<Vec<T>, Error> {
+        algorithms::all_to_all(&self.session()?, data)
+    }
+
+    /// Sends `data` to one rank. It does not wait for that rank, which keeps it until its [`Comm::recv`].
+    pub fn send<T: Element>(&self, data: &[T], to: usize) -> Result<(), Error> {
+        self.session()?.post(to, Operation::Transfer.of::<T>(data.len()), bytemuck::cast_slice(data))
+    }
+
+    /// Fills `data` with what that rank sent next, which must be as long.
+    pub fn recv<T: Element>(&self, data: &mut [T], from: usize) -> Result<(), Error> {
+        let (session, signature) = (self.session()?, Operation::Transfer.of::<T>(data.len()));
+        algorithms::copy_in(data, &session.collect(from, signature)?)
+    }
+
+    /// Replaces `value` on every rank with that of `root`.
+    pub fn broadcast_value<V: Serialize + DeserializeOwned>(
+        &self,
+        value: &mut V,
+        root: usize,
+    ) -> Result<(), Error> {
+        let session = self.session()?;
+        let encoded = if self.rank() == root { encode(value)? } else { Payload::default() };
+        let shares = session.agree(Operation::BroadcastValue(root).into(), |_| encoded.bytes())?;
+        if self.rank() != session.check_member(root)? {
+            *value = decode(&shares[root])?;
+        }
+        Ok(())
+    }
+
+    /// Every rank's `value`, in rank order.
+    pub fn all_gather_values<V: Serialize + DeserializeOwned>(&self, value: &V) -> Result<Vec<V>, Error> {
+        let encoded = encode(value)?;
+        let mut shares = self.session()?.agree(Operation::GatherValues.into(), |_| encoded.bytes())?;
+        shares[self.rank()] = encoded;
+        shares.iter().map(decode).collect()
+    }
+}
+
+fn encode<V: Serialize>(value: &V) -> Result<Payload, Error> {
+    Payload::of(value)
+        .map_err(|cause| error(ErrorKind::Argument, format!("the value cannot be sent: {cause}")))
+}
+
+fn decode<V: DeserializeOwned>(payload: &Payload) -> Result<V, Error> {
+    payload.value().map_err(|cause| {
+        error(ErrorKind::Collective, format!("another rank's value cannot be read: {cause}"))
+    })
+}

@@ -1,0 +1,172 @@
+//! Finds CUDA and NCCL at run time, so that one binary serves machines with and without them.
+//!
+//! NCCL's functions are looked up here and not by cudarc, which never tries `libnccl.so.2`, the only name in
+//! NVIDIA's wheels and runtime package, and which panics when a library is missing.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
+use libloading::Library;
+
+const FILE: &str = "libnccl.so.2";
+
+/// The first release whose communicators can be made without blocking, with the [`Settings`] below.
+const OLDEST: c_int = 21800;
+
+/// `ncclResult_t`, as a number, since a later NCCL may add values.
+pub(super) type Status = c_int;
+pub(super) const SUCCESS: Status = 0;
+pub(super) const IN_PROGRESS: Status = 7;
+
+/// `ncclConfig_t` as of 2.18. Later releases go by its size and version.
+#[repr(C)]
+pub(super) struct Settings {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+    tuning: [c_int; 3],
+    network: *const c_char,
+    split_share: c_int,
+}
+
+impl Settings {
+    /// With this no NCCL call blocks, so the thread that waits can also abort.
+    pub fn non_blocking() -> Self {
+        let (size, unset) = (size_of::<Self>(), c_int::MIN);
+        Self {
+            size,
+            magic: 0xcafe_beef,
+            version: OLDEST as u32,
+            blocking: 0,
+            tuning: [unset; 3],
+            network: std::ptr::null(),
+            split_share: unset,
+        }
+    }
+}
+
+type Stream = *mut c_void;
+type Source = *const c_void;
+type Target = *mut c_void;
+
+macro_rules! functions {
+    ($($field:ident = $symbol:literal ($($parameter:ty),*) -> $result:ty;)*) => {
+        pub(super) struct Api {
+            $(pub $field: unsafe extern "C" fn($($parameter),*) -> $result,)*
+            _library: Library,
+        }
+
+        impl Api {
+            fn bind(library: Library) -> Result<Self, libloading::Error> {
+                // SAFETY: the types are those of nccl.h, and the library stays loaded beside the pointers.
+                unsafe { Ok(Self { $($field: *library.get($symbol)?,)* _library: library }) }
+            }
+        }
+    };
+}
+
+functions! {
+    version = "ncclGetVersion"(*mut c_int) -> Status;
+    error_text = "ncclGetErrorString"(Status) -> *const c_char;
+    last_error = "ncclGetLastError"(ncclComm_t) -> *const c_char;
+    unique_id = "ncclGetUniqueId"(*mut ncclUniqueId) -> Status;
+    init = "ncclCommInitRankConfig"(*mut ncclComm_t, c_int, ncclUniqueId, c_int, *mut Settings) -> Status;
+    state = "ncclCommGetAsyncError"(ncclComm_t, *mut Status) -> Status;
+    abort = "ncclCommAbort"(ncclComm_t) -> Status;
+    group_start = "ncclGroupStart"() -> Status;
+    group_end = "ncclGroupEnd"() -> Status;
+    all_reduce = "ncclAllReduce"(Source, Target, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, Stream) -> Status;
+    reduce_scatter = "ncclReduceScatter"(Source, Target, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, Stream) -> Status;
+    broadcast = "ncclBroadcast"(Source, Target, usize, ncclDataType_t, c_int, ncclComm_t, Stream) -> Status;
+    all_gather = "ncclAllGather"(Source, Target, usize, ncclDataType_t, ncclComm_t, Stream) -> Status;
+    send = "ncclSend"(Source, usize, ncclDataType_t, c_int, ncclComm_t, Stream) -> Status;
+    recv = "ncclRecv"(Target, usize, ncclDataType_t, c_int, ncclComm_t, Stream) -> Status;
+}
+
+impl Api {
+    /// # Errors
+    /// Names everything that is missing.
+    pub fn get() -> Result<&'static Self, String> {
+        static API: OnceLock<Result<Api, String>> = OnceLock::new();
+        let load = || match (open("libcuda.so.1".into()), find()) {
+            (Ok(_), Ok(api)) => Ok(api),
+            (driver, api) => {
+                let driver =
+                    driver.err().map(|_| "NVIDIA's driver (libcuda.so.1) is not installed".to_owned());
+                Err(driver.into_iter().chain(api.err()).collect::<Vec<_>>().join(", and "))
+            }
+        };
+        API.get_or_init(load).as_ref().map_err(String::clone)
+    }
+
+    pub fn describe(&self, status: Status) -> String {
+        // SAFETY: both return a static string for any argument, and the second ignores its own.
+        let texts = unsafe {
+            [(self.error_text)(status), (self.last_error)(std::ptr::null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        texts.join(" ").trim().to_owned()
+    }
+}
+
+fn open(path: PathBuf) -> Result<Library, libloading::Error> {
+    // SAFETY: NVIDIA's libraries have no initialisers with preconditions.
+    unsafe { Library::new(path) }
+}
+
+/// Where pip and conda put it, in each environment that the variables point to.
+fn in_python_environments(variable: impl Fn(&str) -> Option<std::ffi::OsString>) -> Vec<PathBuf> {
+    let on_path = std::env::split_paths(&variable("PATH").unwrap_or_default())
+        .filter_map(|bin| Some(bin.parent()?.to_owned()))
+        .collect::<Vec<_>>();
+    let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX"]
+        .into_iter()
+        .filter_map(|name| variable(name).map(PathBuf::from))
+        .chain(on_path);
+    let candidates = prefixes.map(|prefix| prefix.join("lib")).flat_map(|lib| {
+        let entries = std::fs::read_dir(&lib).into_iter().flatten().flatten();
+        let pythons = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("python3"));
+        pythons
+            .flat_map(|python| {
+                ["site-packages", "dist-packages"]
+                    .map(|packages| python.path().join(packages).join("nvidia/nccl/lib"))
+            })
+            .chain([lib])
+    });
+    candidates.map(|folder| folder.join(FILE)).filter(|path| path.exists()).collect()
+}
+
+fn find() -> Result<Api, String> {
+    let library = match std::env::var_os("RANKWISE_NCCL_LIBRARY") {
+        Some(path) => open(path.clone().into()).map_err(|_| format!("RANKWISE_NCCL_LIBRARY is {}, which cannot be loaded", path.display()))?,
+        None => [FILE.into()].into_iter().chain(in_python_environments(|name| std::env::var_os(name))).find_map(|path| open(path).ok()).ok_or(format!(
+            "NCCL ({FILE}) was not found; run `pip install nvidia-nccl-cu12` in an active environment, or set RANKWISE_NCCL_LIBRARY"
+        ))?,
+    };
+    let outdated = || "the NCCL that was found is older than 2.18".to_owned();
+    let (api, mut version) = (Api::bind(library).map_err(|_| outdated())?, 0);
+    // SAFETY: it only writes the number.
+    unsafe { (api.version)(&raw mut version) };
+    if version < OLDEST { Err(outdated()) } else { Ok(api) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wheel_is_found_through_the_python_on_the_path() {
+        let prefix = tempfile::tempdir().unwrap();
+        let file = prefix.path().join("lib/python3.12/site-packages/nvidia/nccl/lib").join(FILE);
+        std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+        std::fs::write(&file, "").unwrap();
+        assert_eq!(
+            in_python_environments(|name| (name == "PATH").then(|| prefix.path().join("bin").into())),
+            [file]
+        );
+    }
+}

@@ -1,0 +1,64 @@
+//! What a rank says that it is doing. Every collective starts with the ranks comparing this.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::element::{Element, Kind, ReduceOp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Operation {
+    Barrier,
+    AllReduce(ReduceOp),
+    Broadcast(usize),
+    AllGather,
+    ReduceScatter(ReduceOp),
+    AllToAll,
+    Transfer,
+    /// Between two ranks that both wait, from the one at this position.
+    TransferFrom(usize),
+    BroadcastValue(usize),
+    GatherValues,
+    Across,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Signature {
+    pub operation: Operation,
+    pub elements: Option<(Kind, usize)>,
+    pub on_device: bool,
+}
+
+impl Operation {
+    pub fn of<T: Element>(self, len: usize) -> Signature {
+        Signature { elements: Some((T::KIND, len)), ..self.into() }
+    }
+}
+
+impl From<Operation> for Signature {
+    fn from(operation: Operation) -> Self {
+        Self { operation, elements: None, on_device: false }
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.on_device { "NCCL " } else { "" })?;
+        match self.operation {
+            Operation::Barrier => f.write_str("barrier"),
+            Operation::AllReduce(op) => write!(f, "all_reduce ({op:?})"),
+            Operation::Broadcast(root) => write!(f, "broadcast (root {root})"),
+            Operation::AllGather => f.write_str("all_gather"),
+            Operation::ReduceScatter(op) => write!(f, "reduce_scatter ({op:?})"),
+            Operation::AllToAll => f.write_str("all_to_all"),
+            Operation::Transfer => f.write_str("send/recv"),
+            Operation::TransferFrom(0) => f.write_str("send/recv (upwards)"),
+            Operation::TransferFrom(_) => f.write_str("send/recv (downwards)"),
+            Operation::BroadcastValue(root) => write!(f, "broadcast_value (root {root})"),
+            Operation::GatherValues => f.write_str("all_gather_values"),
+            Operation::Across => f.write_str("across"),
+        }?;
+        self.elements
+            .map_or(Ok(()), |(kind, len)| write!(f, " of {len} {}", format!("{kind:?}").to_lowercase()))
+    }
+}

@@ -1,0 +1,229 @@
+//! The members of a communicator, and the lockstep rounds from which every collective is made.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use super::fabric::{Awaited, Channel, Fabric, Line, Member, Peer, Sequence};
+use super::signature::Signature;
+use crate::codec::Payload;
+use crate::context::Context;
+use crate::error::{Error, ErrorKind, error, list_of};
+use crate::protocol::Identity;
+
+#[derive(Clone)]
+pub(super) enum Members {
+    /// Of this group: the first, the distance between them, and their number.
+    Strided(usize, usize, usize),
+    Listed(Arc<[Member]>),
+}
+
+impl Members {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Strided(.., len) => *len,
+            Self::Listed(members) => members.len(),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Team {
+    pub line: Line,
+    pub members: Members,
+    /// This rank's.
+    pub position: usize,
+}
+
+impl Team {
+    pub fn whole(identity: &Identity) -> Self {
+        Self {
+            line: Line::Group,
+            members: Members::Strided(0, 1, identity.group.world_size),
+            position: identity.seat.rank,
+        }
+    }
+
+    pub fn line(identity: &Identity, name: &str) -> Result<Self, Error> {
+        let (axis, rank) = (
+            identity.group.mesh.axis(name).map_err(|fault| error(ErrorKind::Config, fault))?,
+            identity.seat.rank,
+        );
+        Ok(Self {
+            line: Line::Axis(axis.index),
+            members: Members::Strided(axis.origin(rank), axis.stride, axis.size),
+            position: axis.coordinate(rank),
+        })
+    }
+}
+
+/// A team, in one collective.
+pub(super) struct Session<'a> {
+    pub context: &'a Context,
+    pub team: &'a Team,
+    pub sequence: Sequence,
+    /// Absent in a solo context, whose teams have one member.
+    pub fabric: Option<&'a Arc<Fabric>>,
+    /// The collective, and its number in the sequence, once it is agreed on.
+    current: Cell<Option<(Signature, u64)>>,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(context: &'a Context, team: &'a Team) -> Result<Self, Error> {
+        let session = Self {
+            context,
+            team,
+            sequence: context.sequence(),
+            fabric: context.fabric(),
+            current: Cell::new(None),
+        };
+        if !context.is_everywhere() && session.size() > 1 {
+            let problem = "a collective needs all of its ranks, and this call runs on only some; remove `on_rank`, `skip_empty` or `execute`";
+            return Err(error(ErrorKind::Collective, problem));
+        }
+        Ok(session)
+    }
+
+    pub fn size(&self) -> usize {
+        self.team.members.len()
+    }
+
+    pub fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        let (own, size) = (self.team.position, self.size());
+        // Each rank starts with its neighbour, so that they do not all turn to rank 0 first.
+        (1..size).map(move |step| (own + step) % size)
+    }
+
+    pub fn member(&self, position: usize) -> Member {
+        match &self.team.members {
+            Members::Strided(first, stride, _) => Member {
+                peer: Peer { launch: self.context.identity().group.launch, rank: first + position * stride },
+                sequence: self.sequence,
+            },
+            Members::Listed(members) => members[position],
+        }
+    }
+
+    pub fn check_member(&self, position: usize) -> Result<usize, Error> {
+        let missing = || {
+            error(
+                ErrorKind::Argument,
+                format!("there is no rank {position} among the {} of this communicator", self.size()),
+            )
+        };
+        Some(position).filter(|position| *position < self.size()).ok_or_else(missing)
+    }
+
+    /// Whether all members are on this machine, as far as is known.
+    pub fn is_on_one_machine(&self) -> bool {
+        self.fabric.is_none_or(|fabric| fabric.are_neighbours(self.others().map(|at| self.member(at).peer)))
+    }
+
+    fn fabric_for(&self, position: usize) -> Result<&Arc<Fabric>, Error> {
+        self.check_member(position)?;
+        let lonely = || error(ErrorKind::Argument, "a rank cannot send to itself");
+        self.fabric.filter(|_| position != self.team.position).ok_or_else(lonely)
+    }
+
+    pub fn awaited(&self, position: usize, channel: Channel) -> Awaited {
+        Awaited {
+            own: self.sequence,
+            from: self.member(position),
+            channel,
+            doing: self.current.get(),
+            may_warn: true,
+        }
+    }
+
+    /// Sends to one rank, outside the order of collectives.
+    pub fn post(&self, to: usize, signature: Signature, bytes: &[u8]) -> Result<(), Error> {
+        self.fabric_for(to)?.send(
+            self.sequence,
+            [(self.member(to), bytes)],
+            Channel::Direct(self.team.line),
+            Some(signature),
+        )
+    }
+
+    /// Takes what [`Self::post`] sent.
+    pub fn collect(&self, from: usize, signature: Signature) -> Result<Payload, Error> {
+        let fabric = self.fabric_for(from)?;
+        let awaited =
+            Awaited { doing: Some((signature, 0)), ..self.awaited(from, Channel::Direct(self.team.line)) };
+        match fabric.receive(&awaited)? {
+            (Some(sent), payload) if sent == signature => Ok(payload),
+            (sent, _) => {
+                let sent = sent.map_or("something else".to_owned(), |sent| sent.to_string());
+                Err(fabric.blame(
+                    self.sequence,
+                    awaited.from.peer,
+                    &format!("made a {sent}, where its peer made a {signature}"),
+                ))
+            }
+        }
+    }
+
+    /// The first round of a collective: each rank tells every other what it is doing, along with `share(position)`.
+    /// So all ranks reach the same verdict, and a small collective needs no second round.
+    pub fn agree<'b>(
+        &self,
+        signature: Signature,
+        share: impl Fn(usize) -> &'b [u8],
+    ) -> Result<Vec<Payload>, Error> {
+        let mut shares = vec![Payload::default(); self.size()];
+        let Some(fabric) = self.fabric.filter(|_| self.size() > 1) else { return Ok(shares) };
+        self.current.set(Some((signature, fabric.next_number(self.sequence))));
+        let channel = Channel::Collective(self.team.line);
+        fabric.send(
+            self.sequence,
+            self.others().map(|to| (self.member(to), share(to))),
+            channel,
+            Some(signature),
+        )?;
+        let mut signatures = vec![Some(signature); self.size()];
+        for from in (0..self.size()).filter(|&from| from != self.team.position) {
+            // Of the ranks that are present, the lowest does the warning.
+            let may_warn = self.team.position == usize::from(from == 0);
+            (signatures[from], shares[from]) =
+                fabric.receive(&Awaited { may_warn, ..self.awaited(from, channel) })?;
+        }
+        if signatures.iter().all(|other| *other == Some(signature)) {
+            Ok(shares)
+        } else {
+            Err(self.dissent(fabric, &signatures))
+        }
+    }
+
+    /// Blames the first rank that differs from the majority. A tie goes to the lower ranks.
+    fn dissent(&self, fabric: &Fabric, signatures: &[Option<Signature>]) -> Error {
+        let positions = |of: Option<Signature>| (0..signatures.len()).filter(move |&at| signatures[at] == of);
+        let usual =
+            signatures.iter().rev().copied().max_by_key(|&signature| positions(signature).count()).flatten();
+        let odd = signatures.iter().position(|signature| *signature != usual).unwrap_or(0);
+        let name = |signature: Option<Signature>| {
+            signature.map_or("another collective".to_owned(), |signature| signature.to_string())
+        };
+        let number = self.current.get().map_or(0, |(_, number)| number);
+        let others = match self.team.members {
+            Members::Strided(..) => list_of("rank", positions(usual).map(|at| self.member(at).peer.rank)),
+            Members::Listed(_) => "the others".to_owned(),
+        };
+        let deed = format!(
+            "entered {} as collective {number}, where {others} entered {}",
+            name(signatures[odd]),
+            name(usual)
+        );
+        fabric.blame(self.sequence, self.member(odd).peer, &deed)
+    }
+
+    /// A later round: sends `share(position)` to every other rank, and gives what each sent.
+    pub fn exchange<'b>(&self, share: impl Fn(usize) -> &'b [u8]) -> Result<Vec<Payload>, Error> {
+        let mut shares = vec![Payload::default(); self.size()];
+        let Some(fabric) = self.fabric else { return Ok(shares) };
+        let channel = Channel::Collective(self.team.line);
+        fabric.send(self.sequence, self.others().map(|to| (self.member(to), share(to))), channel, None)?;
+        for from in self.others() {
+            shares[from] = fabric.receive(&self.awaited(from, channel))?.1;
+        }
+        Ok(shares)
+    }
+}
