@@ -26,6 +26,7 @@ pub fn messages(bytes: &[u8]) {
         both::<ToAgent>,
         both::<FromAgent>,
         both::<ToWorker>,
+        both::<rankwise_worker::protocol::FromWorker>,
         both::<Request>,
         both::<Reply>,
         both::<Down>,

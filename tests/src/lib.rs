@@ -4,6 +4,7 @@ pub mod hosts;
 pub mod probe;
 pub mod processes;
 pub mod puppet;
+pub mod reference;
 
 use std::time::{Duration, Instant};
 

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use rankwise::{Context, worker};
+use rankwise::{Context, ReduceOp, worker};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +44,22 @@ pub enum Act {
     Flood(usize, bool),
     /// Starts a process that leaves its session, forks again and ignores SIGTERM, and writes its id to this file.
     Daemonize(PathBuf),
+    /// Sums so many floats over all ranks, and checks the result.
+    Reduce(usize),
+    /// As `Reduce`, on integers.
+    ReduceIntegers(usize),
+    /// Enters a barrier.
+    Barrier,
+    /// Waits for a number from this rank.
+    Receive(usize),
+    /// Broadcasts from the first role's rank 0 to both roles, and checks the result.
+    Across(String, String),
+    /// Asks for NCCL, over the group or over two roles.
+    Nccl(Option<(String, String)>),
+    /// Checks every collective against a reference, with this seed and length.
+    Exercise(u64, usize),
+    /// Does the first act on this rank, and the second on the others.
+    Except(usize, Box<Act>, Box<Act>),
     /// Does the inner act on this rank only.
     On(usize, Box<Act>),
     /// Does the inner act only at this restart count.
@@ -56,6 +72,11 @@ impl Act {
     /// Limits it to one rank.
     pub fn on(self, rank: usize) -> Self {
         Self::On(rank, Box::new(self))
+    }
+
+    /// Has one rank do `instead`.
+    pub fn except(self, rank: usize, instead: Self) -> Self {
+        Self::Except(rank, Box::new(instead), Box::new(self))
     }
 
     /// Follows it with `next`.
@@ -110,6 +131,25 @@ impl Act {
                 let script = "trap '' TERM; sleep 600 & echo $! >\"$0\"";
                 Command::new("setsid").args(["sh", "-c", script]).arg(path).stdin(Stdio::null()).status()?;
             }
+            Self::Reduce(len) => {
+                let mut values = vec![1.0_f32; *len];
+                ctx.comm().all_reduce(&mut values, ReduceOp::Sum)?;
+                assert!(values.iter().all(|&sum| sum == ctx.world_size() as f32));
+            }
+            Self::ReduceIntegers(len) => ctx.comm().all_reduce(&mut vec![1_i32; *len], ReduceOp::Sum)?,
+            Self::Barrier => ctx.comm().barrier()?,
+            Self::Receive(from) => ctx.comm().recv(&mut [0_u8], *from)?,
+            Self::Across(first, second) => {
+                let both = ctx.comm().across(first, second)?;
+                let mut weights = vec![both.rank() + 7; 50_000];
+                both.broadcast(&mut weights, 0)?;
+                assert!(weights.iter().all(|&weight| weight == 7));
+                assert_eq!(both.all_gather(&[both.rank()])?, Vec::from_iter(0..both.size()));
+            }
+            Self::Nccl(None) => drop(ctx.nccl()?),
+            Self::Nccl(Some((first, second))) => drop(ctx.comm().across(first, second)?.nccl()?),
+            Self::Exercise(seed, len) => crate::reference::exercise(&ctx.comm(), *seed, *len)?,
+            Self::Except(rank, its, others) => if *rank == ctx.rank() { its } else { others }.perform(ctx)?,
             Self::On(rank, act) if *rank == ctx.rank() => act.perform(ctx)?,
             Self::InLife(life, act) if *life == ctx.restart_count() => act.perform(ctx)?,
             Self::On(..) | Self::InLife(..) => {}

@@ -48,6 +48,8 @@ pub(crate) struct Table {
     in_flight_weight: u64,
     alarms: BTreeSet<(Instant, Key)>,
     pub(super) last_sequence: u64,
+    /// Calls are numbered again as they go out, since ranks rely on ids that rise, and a rebuild passes the queue.
+    pub(super) sent: u64,
     pub(super) objects: BTreeMap<ObjectId, Object>,
     pub(super) gate: Gate,
     pub(super) routes: Routes,
@@ -70,6 +72,7 @@ impl Table {
             in_flight_weight: 0,
             alarms: BTreeSet::new(),
             last_sequence: 0,
+            sent: 0,
             objects: BTreeMap::new(),
             gate: Gate::Shut,
             routes: Routes::default(),
@@ -152,7 +155,8 @@ impl Table {
 
     fn send(&mut self, key: Key) {
         let entry = &mut self.entries[key];
-        let call = CallId::new(entry.sequence, self.in_flight.insert(key));
+        self.sent += 1;
+        let call = CallId::new(self.sent, self.in_flight.insert(key));
         self.in_flight_weight += entry.weight;
         entry.stage = Stage::Sent(call);
         self.routes.send(call, &entry.submission);

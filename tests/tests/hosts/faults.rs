@@ -64,11 +64,12 @@ fn another_build_is_refused_showing_both() {
 
 #[test]
 #[ignore = "needs root and nftables"]
-fn a_dropped_link_fails_the_call_and_the_cut_off_node_ends_its_workers() {
+fn a_link_dropped_mid_collective_fails_the_call_and_the_cut_off_node_ends_its_workers() {
     let hosts = Hosts::new(2);
     let mut nodes = hosts.job(PUPPET);
     nodes[0].bring_up(&yaml("device: CPU, ranks: 2", "liveness_timeout: 2s"));
-    nodes[0].order(&Order::Begin(Act::Hang.on(1)));
+    nodes[0].order(&Order::Act(Act::Barrier));
+    nodes[0].order(&Order::Begin(Act::All(vec![Act::Reduce(100_000); 2000])));
     hosts.cut_off(1);
     let fault = nodes[0].fail(&Order::Join);
     assert_eq!((fault.kind, fault.rank, fault.node.as_deref()), (ErrorKind::WorkerLost, Some(1), Some("h1")));

@@ -57,6 +57,6 @@ for name in names:
         door.connect('\\0' + name)
         print('answered' if door.recv(1) else 'closed')";
     let knock = |user| run(hosts.command(0, "python3").args(["-c", script, user]));
-    assert_eq!((knock("0"), knock("65534")), ("answered\n".repeat(2), "closed\n".repeat(2)));
+    assert_eq!((knock("0"), knock("65534")), ("answered\n".repeat(3), "closed\n".repeat(3)));
     assert_eq!(run(hosts.command(0, "ss").arg("-Hltu")), "", "nothing listens on the network");
 }

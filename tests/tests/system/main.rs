@@ -1,6 +1,7 @@
 //! Whole-system tests on one machine, with real processes.
 
 mod calls;
+mod collectives;
 mod command;
 mod devices;
 mod dispatch;
