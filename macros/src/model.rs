@@ -12,6 +12,7 @@ pub struct Chosen<T> {
 pub enum Dispatch {
     All,
     Slice,
+    Balance,
     Custom(Path),
 }
 
@@ -19,6 +20,7 @@ pub enum Dispatch {
 pub enum Execute {
     All,
     First,
+    Any,
 }
 
 pub enum Collect {
@@ -41,11 +43,18 @@ pub struct Options {
     pub output: Option<Chosen<Type>>,
     pub skip_empty: Option<Span>,
     pub retry: Option<Span>,
+    pub chunk: Option<Chosen<usize>>,
+    /// With its limit.
+    pub concurrent: Option<Chosen<usize>>,
 }
 
 impl Options {
     pub fn dispatch(&self) -> &Dispatch {
-        let default = if self.over.is_some() { &Dispatch::Slice } else { &Dispatch::All };
+        let default = if self.over.is_some() && self.execute() == Execute::All {
+            &Dispatch::Slice
+        } else {
+            &Dispatch::All
+        };
         self.dispatch.as_ref().map_or(default, |chosen| &chosen.value)
     }
 
@@ -64,16 +73,24 @@ pub struct Argument {
     pub whole: Option<Span>,
 }
 
+/// A returned `impl Stream`.
+pub struct Stream {
+    pub span: Span,
+    pub has_fallible_items: bool,
+}
+
 /// A signature, as far as a call across processes is concerned.
 pub struct Signature {
     pub name: Ident,
     pub takes_self: bool,
+    pub changes_self: bool,
     pub takes_context: bool,
     pub is_async: bool,
     pub arguments: Vec<Argument>,
-    /// The return type, less any `Result`.
+    /// The return type, or that of the items of a stream, less any `Result`.
     pub value: Type,
     pub fallible: bool,
+    pub stream: Option<Stream>,
     pub docs: Vec<Attribute>,
     pub cfgs: Vec<Attribute>,
 }

@@ -9,8 +9,21 @@ use syn::{Error, LitStr, Path, Result, Token};
 
 use crate::model::{Chosen, Collect, Dispatch, Execute, Options};
 
-const FUNCTION_OPTIONS: &[&str] =
-    &["dispatch", "execute", "collect", "output", "over", "group", "skip_empty", "retry"];
+const FUNCTION_OPTIONS: &[&str] = &[
+    "dispatch",
+    "execute",
+    "collect",
+    "output",
+    "over",
+    "group",
+    "skip_empty",
+    "retry",
+    "chunk",
+    "concurrent",
+];
+
+/// How many calls of one `concurrent` function a rank runs at once, unless it says.
+const CONCURRENT_CALLS: usize = 256;
 
 /// The roles of `#[worker(group = …)]`.
 pub fn roles(tokens: TokenStream) -> Result<Vec<LitStr>> {
@@ -51,11 +64,11 @@ pub fn function(tokens: TokenStream) -> Result<Options> {
     let parser = syn::meta::parser(|meta| match meta.path.to_token_stream().to_string().as_str() {
         "group" => once(&meta, &mut options.group, role(value(&meta, "group = \"sampler\"")?)?),
         "dispatch" => {
-            let modes = [("all", Dispatch::All), ("slice", Dispatch::Slice)];
+            let modes = [("all", Dispatch::All), ("slice", Dispatch::Slice), ("balance", Dispatch::Balance)];
             once(&meta, &mut options.dispatch, mode(&meta, "dispatch", modes, Some(Dispatch::Custom))?)
         }
         "execute" => {
-            let modes = [("all", Execute::All), ("first", Execute::First)];
+            let modes = [("all", Execute::All), ("first", Execute::First), ("any", Execute::Any)];
             once(&meta, &mut options.execute, mode(&meta, "execute", modes, None)?)
         }
         "collect" => {
@@ -79,6 +92,13 @@ pub fn function(tokens: TokenStream) -> Result<Options> {
             })?;
             once(&meta, &mut options.over, axis)
         }
+        "chunk" => once(&meta, &mut options.chunk, count(&meta, "chunk = 16")?),
+        "concurrent" if meta.input.peek(Token![=]) => {
+            once(&meta, &mut options.concurrent, count(&meta, "concurrent = 16")?)
+        }
+        "concurrent" => {
+            once(&meta, &mut options.concurrent, Chosen { value: CONCURRENT_CALLS, span: meta.path.span() })
+        }
         "skip_empty" => flag(&meta, &mut options.skip_empty),
         "retry" => flag(&meta, &mut options.retry),
         other => Err(unknown("option", other, meta.path.span(), FUNCTION_OPTIONS)),
@@ -96,6 +116,17 @@ fn role(input: syn::parse::ParseStream<'_>) -> Result<LitStr> {
     let span = input.span();
     let role = input.parse::<LitStr>().ok().filter(|role| !role.value().is_empty());
     role.ok_or_else(|| Error::new(span, "expected a role's name in quotes, as in `\"sampler\"`"))
+}
+
+fn count(meta: &ParseNestedMeta<'_>, example: &str) -> Result<Chosen<usize>> {
+    let input = value(meta, example)?;
+    let wrong = Error::new(input.span(), format!("expected a number above 0, as in `{example}`"));
+    let number = input
+        .parse::<syn::LitInt>()
+        .and_then(|number| number.base10_parse())
+        .ok()
+        .filter(|number| *number > 0);
+    number.map(|value| Chosen { value, span: meta.path.span() }).ok_or(wrong)
 }
 
 fn once<T>(meta: &ParseNestedMeta<'_>, slot: &mut Option<T>, value: T) -> Result<()> {

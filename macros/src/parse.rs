@@ -7,7 +7,7 @@ use syn::{
     Attribute, Error, FnArg, GenericArgument, ImplItem, LitStr, Meta, Pat, PathArguments, Result, Type,
 };
 
-use crate::model::{Argument, Checkpoint, Function, Signature, Worker};
+use crate::model::{Argument, Checkpoint, Function, Signature, Stream, Worker};
 use crate::{options, validate};
 
 /// The roles of a `#[worker]` that stands on the struct.
@@ -185,17 +185,36 @@ fn signature(sig: &syn::Signature, attrs: &[Attribute], whole: &[Option<Attribut
         syn::ReturnType::Default => (syn::parse_quote!(()), false),
         syn::ReturnType::Type(_, ty) => without_result(ty),
     };
+    let (value, stream) = match stream_item(&value).map(without_result) {
+        Some((item, has_fallible_items)) => (item, Some(Stream { span: value.span(), has_fallible_items })),
+        None => (value, None),
+    };
     let named = |name: &str| attrs.iter().filter(|attr| attr.path().is_ident(name)).cloned().collect();
     Ok(Signature {
         name: sig.ident.clone(),
         takes_self: sig.receiver().is_some(),
+        changes_self: sig
+            .receiver()
+            .is_some_and(|receiver| matches!(&*receiver.ty, Type::Reference(to) if to.mutability.is_some())),
         takes_context,
         is_async: sig.asyncness.is_some(),
         arguments,
         value,
         fallible,
+        stream,
         docs: named("doc"),
         cfgs: named("cfg"),
+    })
+}
+
+/// The `T` of `impl Stream<Item = T>`.
+fn stream_item(ty: &Type) -> Option<&Type> {
+    let Type::ImplTrait(bounds) = bare(ty) else { return None };
+    bounds.bounds.iter().find_map(|bound| {
+        let syn::TypeParamBound::Trait(bound) = bound else { return None };
+        let last = bound.path.segments.last().filter(|last| last.ident == "Stream")?;
+        let PathArguments::AngleBracketed(generics) = &last.arguments else { return None };
+        if let GenericArgument::AssocType(item) = generics.args.first()? { Some(&item.ty) } else { None }
     })
 }
 

@@ -42,7 +42,9 @@ impl Visit<'_> for Unsendable {
             Type::Reference(_) => {
                 "a reference cannot go to another process; use an owned type, like `String` or `Vec<T>`"
             }
-            Type::ImplTrait(_) => "`impl Trait` cannot go to another process; name the type",
+            Type::ImplTrait(_) => {
+                "`impl Trait` cannot go to another process; name the type, or return `impl Stream<Item = T>`"
+            }
             Type::Path(path) if path.path.segments.first().is_some_and(|first| first.ident == "Self") => {
                 "`Self` would mean the handle on the caller's side; name the type"
             }
@@ -69,14 +71,60 @@ fn arguments(signature: &Signature, sliced: bool) -> Result<()> {
     )
 }
 
-pub fn function(Function { signature, options }: &Function) -> Result<()> {
-    let sliced = matches!(options.dispatch(), Dispatch::Slice);
+fn no_stream(signature: &Signature) -> Result<()> {
+    refuse(signature.stream.as_ref().map(|stream| stream.span), "only a `#[function]` can return a stream")
+}
+
+/// The rules for streams, `concurrent` and `balance`.
+fn serving(Function { signature, options }: &Function) -> Result<()> {
+    let is_balanced = matches!(options.dispatch(), Dispatch::Balance);
+    let collect = options.collect.as_ref().map(|chosen| chosen.span);
+    let concurrent = options.concurrent.as_ref().map(|chosen| chosen.span);
+    refuse(
+        options.chunk.as_ref().map(|chosen| chosen.span).filter(|_| !is_balanced),
+        "`chunk` needs `dispatch = \"balance\"`",
+    )?;
+    refuse(
+        collect.filter(|_| is_balanced && matches!(options.collect(), Collect::First)),
+        "each chunk has a result of its own; use `collect = \"flatten\"`",
+    )?;
+    refuse(
+        concurrent.filter(|_| is_balanced),
+        "`balance` gives a chunk to a rank that is idle; remove `concurrent`",
+    )?;
+    refuse(
+        concurrent.filter(|_| !signature.takes_self || signature.changes_self),
+        "a `concurrent` function shares its object; take `&self`, and keep what changes in a `Cell` or `RefCell`",
+    )?;
+    refuse(
+        concurrent.filter(|_| !signature.is_async && signature.stream.is_none()),
+        "a `concurrent` function interleaves where it awaits; make it `async`",
+    )?;
+    let Some(stream) = &signature.stream else { return Ok(()) };
+    refuse(
+        is_balanced.then_some(stream.span),
+        "`balance` joins whole results; return a `Vec`, or use `dispatch = \"slice\"`",
+    )?;
+    refuse(options.retry, "a stream that ran again would repeat its items; remove `retry`")?;
+    refuse(
+        collect.filter(|_| !matches!(options.collect(), Collect::None | Collect::First)),
+        "a stream's items come one by one; remove `collect`, or use `collect = \"first\"`",
+    )
+}
+
+pub fn function(function: &Function) -> Result<()> {
+    let Function { signature, options } = function;
+    let sliced = matches!(options.dispatch(), Dispatch::Slice | Dispatch::Balance);
     arguments(signature, sliced)?;
     sendable([&signature.value])?;
+    serving(function)?;
     let over = options.over.as_ref().map(syn::LitStr::span);
     refuse(
-        over.filter(|_| matches!(options.dispatch(), Dispatch::All) || options.execute() != Execute::All),
-        "`over` deals parts along an axis to all ranks; remove it, or remove `dispatch` and `execute`",
+        over.filter(|_| match options.execute() {
+            Execute::All => matches!(options.dispatch(), Dispatch::All),
+            execute => execute == Execute::First,
+        }),
+        "`over` deals parts along an axis, or picks a replica with `execute = \"any\"`; remove it, or remove `dispatch` and `execute`",
     )?;
     let dispatch = options.dispatch.as_ref().map(|chosen| chosen.span).or(over);
     let collect = options.collect.as_ref().map(|chosen| chosen.span);
@@ -94,7 +142,10 @@ pub fn function(Function { signature, options }: &Function) -> Result<()> {
         dispatch.filter(|_| sliced && signature.arguments.iter().all(|argument| argument.whole.is_some())),
         "there is no argument to cut; add one that implements `Split`, like `Vec<T>`, or use `dispatch = \"all\"`",
     )?;
-    refuse(options.skip_empty.filter(|_| !sliced), "`skip_empty` needs `dispatch = \"slice\"`")?;
+    refuse(
+        options.skip_empty.filter(|_| !matches!(options.dispatch(), Dispatch::Slice)),
+        "`skip_empty` needs `dispatch = \"slice\"`",
+    )?;
     refuse(
         options
             .output
@@ -114,6 +165,7 @@ fn checkpoint(Checkpoint { snapshot, restore }: &Checkpoint) -> Result<()> {
         (!restore.takes_self || restore.arguments.len() != 1).then(|| restore.name.span()),
         "a `#[restore]` method takes `&mut self` and one argument, the state",
     )?;
+    no_stream(snapshot).and(no_stream(restore))?;
     sendable([&snapshot.value])?;
     arguments(restore, false)
 }
@@ -124,6 +176,7 @@ pub fn worker(worker: &Worker) -> Result<()> {
             new.takes_self.then(|| new.name.span()),
             "`new` is the constructor, so it cannot take `self`",
         )?;
+        no_stream(new)?;
         arguments(new, false)?;
     }
     for marked in &worker.functions {

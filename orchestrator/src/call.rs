@@ -1,5 +1,6 @@
 //! A call, from the handle's method to its result.
 
+use rankwise_worker::error::Report;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,12 +11,15 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use crate::Error;
-use crate::calls::{Settled, Ticket};
+
 use crate::group::Transient;
 use crate::supervisor::DeviceGroup;
 
-#[derive(Clone, Copy, Debug, Default)]
+pub(crate) type Progress = Box<dyn FnMut(usize, usize) + Send>;
+
+#[derive(Default)]
 pub(crate) struct Options {
+    pub progress: Option<Progress>,
     pub timeout: Option<Duration>,
     pub rank: Option<usize>,
 }
@@ -52,18 +56,35 @@ impl<T: Send + 'static> Call<T> {
         self
     }
 
+    /// Calls `report(done, total)`, in items, as each chunk of a `balance` call ends. Any other call that has one
+    /// result reports once, when it ends. It runs while the result is awaited.
+    ///
+    /// ```
+    /// # async fn example(call: rankwise::Call<Vec<f32>>) -> Result<(), rankwise::Error> {
+    /// let scores = call.progress(|done, total| eprint!("\r{done} of {total}")).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn progress(mut self, report: impl FnMut(usize, usize) + Send + 'static) -> Self {
+        self.options.progress = Some(Box::new(report));
+        self
+    }
+
     /// Sends the call, waiting only for room in the queue, and returns a future for its result.
     pub async fn start(mut self) -> Pending<T> {
         self.send();
         if let Stage::Flying(flight) = &mut self.sent.0 {
-            flight.ticket.admitted().await;
+            std::future::poll_fn(move |cx| {
+                let flight = &mut *flight;
+                flight.course.poll_admitted(cx)
+            })
+            .await;
         }
         self.sent
     }
 
     fn send(&mut self) {
         if let Some(send) = self.unsent.take() {
-            self.sent.0 = send(self.options)
+            self.sent.0 = send(Options { progress: self.options.progress.take(), ..self.options })
                 .map_or_else(|error| Stage::Landing(async { Err(error) }.boxed()), Stage::Flying);
         }
     }
@@ -73,8 +94,16 @@ impl<T: Send + 'static> Future for Call<T> {
     type Output = Result<T, Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.unsent.is_none() {
+            return self.sent.poll_unpin(cx);
+        }
         self.send();
-        self.sent.poll_unpin(cx)
+        if let Stage::Landing(_) = self.sent.0 {
+            return self.sent.poll_unpin(cx);
+        }
+        // Calls that are awaited together should all be on their way before one of them polls for its reply.
+        cx.waker().wake_by_ref();
+        Poll::Pending
     }
 }
 
@@ -87,11 +116,21 @@ impl<T> fmt::Debug for Call<T> {
     }
 }
 
+/// The outer error is the table's, which has yet to get the rank's last output.
+pub(crate) type Ending<T> = Result<Result<T, Error>, Box<Report>>;
+
+/// A call's tickets, and what makes a `T` of their replies.
+pub(crate) trait Course<T>: Send {
+    fn poll_admitted(&self, cx: &Context<'_>) -> Poll<()>;
+    /// A result that outlasts this takes `transient` along.
+    fn poll_end(&mut self, cx: &mut Context<'_>, transient: &mut Launched) -> Poll<Ending<T>>;
+}
+
 /// A call that is in its group's table.
 pub(crate) struct Flight<T> {
-    pub ticket: Ticket,
+    pub course: Box<dyn Course<T>>,
     pub group: Arc<DeviceGroup>,
-    pub finish: Box<dyn FnOnce(Settled) -> Result<T, Error> + Send>,
+
     /// The object of a free function, which lives for this call only.
     pub transient: Launched,
 }
@@ -122,16 +161,15 @@ impl<T: Send + 'static> Future for Pending<T> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let outcome = match &mut self.0 {
-            Stage::Flying(flight) => std::task::ready!(flight.ticket.poll_unpin(cx)),
+            Stage::Flying(flight) => std::task::ready!(flight.course.poll_end(cx, &mut flight.transient)),
             Stage::Landing(landing) => return landing.poll_unpin(cx),
             Stage::Over => return Poll::Pending,
         };
-        let Stage::Flying(Flight { group, finish, transient, .. }) =
-            std::mem::replace(&mut self.0, Stage::Over)
+        let Stage::Flying(Flight { group, transient, .. }) = std::mem::replace(&mut self.0, Stage::Over)
         else {
             return Poll::Pending;
         };
-        let outcome = outcome.map(finish);
+
         if let (Ok(_), None) = (&outcome, &transient.0) {
             return outcome.map_or(Poll::Pending, Poll::Ready);
         }

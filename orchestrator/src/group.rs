@@ -12,7 +12,7 @@ use rankwise_worker::protocol::Action;
 use rankwise_worker::registry::WorkerKind;
 
 use crate::calls::{Blueprint, Part, Purpose, Submission, Ticket};
-use crate::dispatch::arguments::Arguments;
+use crate::dispatch::arguments::{Arguments, Dealing};
 use crate::dispatch::send::deal;
 use crate::dispatch::spec::WorkerSpec;
 use crate::job::Job;
@@ -83,15 +83,13 @@ impl Group {
             let parts = (0..group.world_size())
                 .map(|rank| Part { rank, payload: Payload::default(), answer: true })
                 .collect();
-            let submission = Submission {
-                object: *object,
-                action: Action::Invoke(id),
-                function: name.into(),
-                purpose: Purpose::Once,
+            let ticket = group.queue.submit(Submission::plain(
+                *object,
+                Action::Invoke(id),
+                name,
+                Purpose::Once,
                 parts,
-                limit: None,
-            };
-            let ticket = group.queue.submit(submission);
+            ));
             async move {
                 match ticket.await {
                     Ok(settled) => Ok((group, settled)),
@@ -161,7 +159,7 @@ impl Transient {
         let first = &homes[0].group;
         let blame =
             |report: Box<Report>| report.in_group(first.spec.name()).in_function(format_args!("{name}::new"));
-        let arguments = deal(first, arguments, 0..1).map_err(blame)?.0.swap_remove(0).payload;
+        let arguments = deal(first, arguments, Dealing::Parts(1), Some).map_err(blame)?.0.swap_remove(0);
         let object = ObjectId(job.commons().fresh_id());
         let build = |Home { group, roles }: &Home| {
             let ticket = group

@@ -51,9 +51,12 @@ mod inventory;
 mod job;
 mod placement;
 mod process;
+mod remote;
 mod signals;
 mod site;
 mod split;
+mod status;
+mod streaming;
 mod supervisor;
 pub mod testing;
 
@@ -61,6 +64,7 @@ pub mod testing;
 #[path = "private.rs"]
 pub mod __private;
 
+pub use futures::Stream;
 /// Implements [`Split`](trait@Split) for a struct of columns.
 ///
 /// Each field is a `Split` column with one value for each item, unless it is marked `#[split(rows)]`, for a flat
@@ -81,14 +85,16 @@ pub use rankwise_macros::Split;
 ///
 /// | Option | Values |
 /// |---|---|
-/// | `dispatch` | `"all"` (default), `"slice"`, or a `fn(world_size, rank, &Args) -> Args` |
-/// | `execute` | `"all"` (default), `"first"` |
+/// | `dispatch` | `"all"` (default), `"slice"`, `"balance"`, or a `fn(world_size, rank, &Args) -> Args` |
+/// | `chunk` | The number of items that a rank takes at a time under `"balance"` |
+/// | `execute` | `"all"` (default), `"first"`, or `"any"` for the least busy rank |
 /// | `collect` | `"none"` (default), `"flatten"`, `"first"`, `"sum"`, `"mean"`, or a `fn(Vec<R>) -> R` |
 /// | `output` | The type that a `collect` function gives, if it is not `R` |
 /// | `over` | The mesh axis to slice along. Ranks that differ only on other axes get the same part |
 /// | `group` | The role whose ranks run it |
 /// | `skip_empty` | Ranks whose slice is empty do not run, apart from rank 0 |
-/// | `retry` | It is safe to run again after a restart |
+/// | `retry` | It is safe to run again after a restart, or on another rank |
+/// | `concurrent` | An `async` `&self` function that may interleave with others. `concurrent = 8` sets the limit |
 ///
 /// ```
 /// #[rankwise::function(group = "indexer", dispatch = "slice", collect = "sum")]
@@ -111,17 +117,21 @@ pub use rankwise_macros::test;
 /// `group = "role"` or `group = ["a", "b"]` names its roles, and the default is `"default"`. That may stand on
 /// the struct instead, with a bare `#[worker]` on the impl block. See the [crate's example](crate).
 pub use rankwise_macros::worker;
+pub use rankwise_worker::buffer::Buffer;
 pub use rankwise_worker::comm::nccl::{DeviceBuffer, DeviceBufferMut, DeviceStream, Nccl};
 pub use rankwise_worker::comm::{Comm, Element, ReduceOp};
 pub use rankwise_worker::context::Context;
 pub use rankwise_worker::error::{Error, ErrorKind};
+pub use rankwise_worker::timeline::timeline_layer;
 
 pub use crate::call::{Call, Pending};
 pub use crate::cluster::Cluster;
-pub use crate::config::{Config, ConfigBuilder, Device, GroupConfig, Strategy, Visibility};
+pub use crate::config::{Config, ConfigBuilder, Device, GroupConfig, Restart, Strategy, Visibility};
 pub use crate::group::Group;
+pub use crate::remote::{Fetch, Remote};
 pub use crate::signals::{CtrlC, take_over_ctrl_c};
 pub use crate::split::{Split, SplitError};
+pub use crate::streaming::Streaming;
 
 /// Turns this process into a worker or an agent if it was started as one, and then never returns.
 ///

@@ -4,7 +4,8 @@ pub use linkme;
 pub use rankwise_worker::codec::Payload;
 pub use rankwise_worker::failure::{Failure, Raised};
 pub use rankwise_worker::ids::FunctionId;
-pub use rankwise_worker::registry::{Invocation, Object, RANKWISE_WORKER_TYPES, WorkerType, wire};
+pub use rankwise_worker::process::Invocation;
+pub use rankwise_worker::registry::{Object, RANKWISE_WORKER_TYPES, Started, WorkerType, wire};
 
 #[cfg(feature = "cli")]
 pub use crate::cli::main as cli;
@@ -21,6 +22,11 @@ use crate::process::role::{self, Entry};
 /// The `collect` modes.
 pub mod collect {
     pub use crate::dispatch::collect::{all, custom, first, flatten, mean};
+}
+
+/// How replies become a result.
+pub mod reading {
+    pub use crate::dispatch::reading::{items, joined, ranked_items};
 }
 
 /// The traits that the glue's method calls resolve through. They have no names here, so they hide none of the user's.

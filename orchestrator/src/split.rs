@@ -1,5 +1,7 @@
 //! Batches that can be cut over ranks and joined again.
 
+use rankwise_worker::buffer::Buffer;
+use rankwise_worker::comm::Element;
 use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
@@ -91,6 +93,26 @@ impl<T> Split for Vec<T> {
         parts.for_each(|mut part| whole.append(&mut part));
         Ok(whole)
     }
+}
+
+impl<T: Element> Split for Buffer<T> {
+    fn item_count(&self) -> Result<Option<usize>, SplitError> {
+        Ok(Some(self.len()))
+    }
+
+    fn cut(self, sizes: &[usize]) -> Result<Vec<Self>, SplitError> {
+        check_sizes(self.len(), sizes)?;
+        Ok(ranges(sizes).map(|range| self.slice(range)).collect())
+    }
+
+    fn join(parts: Vec<Self>) -> Result<Self, SplitError> {
+        Ok(Self::concat(&parts))
+    }
+}
+
+/// Where parts of these sizes lie.
+pub(crate) fn ranges(sizes: &[usize]) -> impl Iterator<Item = std::ops::Range<usize>> {
+    sizes.iter().scan(0, |end, size| Some(std::mem::replace(end, *end + size)..*end))
 }
 
 /// Implements `Split` by way of another type that has it.

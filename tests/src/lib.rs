@@ -1,10 +1,12 @@
 //! What the whole-system tests share. It uses only Rankwise's public API.
 
+pub mod drills;
 pub mod hosts;
 pub mod probe;
 pub mod processes;
 pub mod puppet;
 pub mod reference;
+pub mod server;
 
 use std::time::{Duration, Instant};
 

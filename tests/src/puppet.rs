@@ -42,6 +42,10 @@ pub enum Order {
     Time(usize),
     /// Takes Ctrl-C over, answers, and at Ctrl-C does this and answers again.
     TakeCtrlC(Act),
+    /// Spawns a server, and keeps one of its streams open.
+    OpenStream,
+    /// Runs a drill.
+    Drill(crate::drills::Drill),
     /// Calls `process::exit`.
     Exit(i32),
     /// Panics.

@@ -13,7 +13,7 @@ use crate::error::Error;
 use crate::ids::{CallId, ObjectId};
 use crate::lane::LaneMemory;
 use crate::net::Token;
-use crate::protocol::{GroupIdentity, Identity, Seat};
+use crate::protocol::{GroupIdentity, Identity, Reach, Seat};
 
 /// The `seed` of a config that names none.
 pub const DEFAULT_SEED: u64 = 42;
@@ -45,12 +45,12 @@ pub(crate) struct Scope {
 pub struct Context {
     scope: Arc<Scope>,
     call: Option<CallId>,
-    is_everywhere: bool,
+    reach: Reach,
 }
 
 impl Context {
-    pub(crate) fn new(scope: Arc<Scope>, call: Option<CallId>, is_everywhere: bool) -> Self {
-        Self { scope, call, is_everywhere }
+    pub(crate) fn new(scope: Arc<Scope>, call: Option<CallId>, reach: Reach) -> Self {
+        Self { scope, call, reach }
     }
 
     /// A world of one CPU rank that plays every role, for using a worker in this process.
@@ -65,6 +65,7 @@ impl Context {
             launch: LaunchId(0),
             mesh: Mesh::default(),
             straggler_warning: std::time::Duration::MAX,
+            has_timeline: false,
             token: Token::from_secret("unused"),
         };
         let identity = Identity {
@@ -76,7 +77,7 @@ impl Context {
         Self::new(
             Arc::new(Scope { rank, object: ObjectId(0), roles: None, dropped: AtomicBool::new(false) }),
             None,
-            true,
+            Reach::All,
         )
     }
 
@@ -93,8 +94,8 @@ impl Context {
         self.call.map_or(Sequence::Object(self.scope.object), Sequence::Call)
     }
 
-    pub(crate) fn is_everywhere(&self) -> bool {
-        self.is_everywhere
+    pub(crate) fn reach(&self) -> Reach {
+        self.reach
     }
 
     pub(crate) fn identity(&self) -> &Identity {
@@ -185,7 +186,10 @@ impl Context {
         let rank = &self.scope.rank;
         rank.stopping.load(Ordering::Relaxed)
             || self.scope.dropped.load(Ordering::Relaxed)
-            || self.call.zip(rank.lane.as_ref()).is_some_and(|(call, lane)| lane.is_cancelled(call))
+            || self
+                .call
+                .zip(rank.lane.as_ref())
+                .is_some_and(|(call, lane)| lane.marks(call).is_cancelled(call.to_bits()))
     }
 }
 

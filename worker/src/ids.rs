@@ -16,6 +16,11 @@ impl CallId {
         Self(sequence * MAX_IN_FLIGHT as u64 + ticket as u64)
     }
 
+    /// Its place in the order in which calls were sent.
+    pub fn sequence(self) -> u64 {
+        self.0 / MAX_IN_FLIGHT as u64
+    }
+
     /// The call's index in every table of calls in flight.
     pub fn ticket(self) -> usize {
         (self.0 % MAX_IN_FLIGHT as u64) as usize

@@ -4,6 +4,7 @@
 //! users need. Nothing else in it is stable.
 
 pub mod background;
+pub mod buffer;
 pub mod codec;
 pub mod comm;
 pub mod context;
@@ -17,3 +18,5 @@ pub mod net;
 pub mod process;
 pub mod protocol;
 pub mod registry;
+pub mod remote;
+pub mod timeline;

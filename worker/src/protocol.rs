@@ -1,6 +1,9 @@
 //! What a worker is told, and what it answers.
 
+use crate::remote::{Claim, Export, RemoteId};
+use crate::timeline::Span;
 use serde::{Deserialize, Serialize};
+use std::time::Duration;
 
 use crate::comm::directory::{Doorway, Found, LaunchId};
 use crate::comm::mesh::Mesh;
@@ -40,7 +43,9 @@ pub struct GroupIdentity {
     /// Its `mesh`.
     pub mesh: Mesh,
     /// The `straggler_warning` setting.
-    pub straggler_warning: std::time::Duration,
+    pub straggler_warning: Duration,
+    /// Whether the `timeline` setting is on.
+    pub has_timeline: bool,
     /// Made for this job, whose ranks prove it to each other. It opens no head or agent.
     pub token: Token,
 }
@@ -69,8 +74,23 @@ pub struct Request {
     pub action: Action,
     /// Whether the result is wanted. If not, the reply only says that the call is done.
     pub answer: bool,
-    /// Whether every rank of the group gets this call, which a collective needs.
-    pub is_everywhere: bool,
+    /// Which ranks get this call.
+    pub reach: Reach,
+    /// How many replicas have been restarted among the group's running ranks.
+    pub epoch: u64,
+    /// For the references in the arguments. Each must be answered by one [`News::Released`].
+    pub claims: Vec<Claim>,
+}
+
+/// Which ranks get a call, and so which collectives it can make.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reach {
+    /// The whole group.
+    All,
+    /// All that have certain coordinates on the mesh axis with this index.
+    Replicas(usize),
+    /// Any others.
+    Few,
 }
 
 /// What a request does.
@@ -83,19 +103,68 @@ pub enum Action {
         /// The roles that the object plays in this device group.
         roles: Vec<String>,
     },
-    /// Runs a function.
+    /// Runs a function to its end.
     Invoke(FunctionId),
+    /// Starts a `concurrent` function.
+    Start(FunctionId),
     /// Drops the object, if it exists.
     Destroy,
 }
 
-/// The header of a frame from a worker. The payload holds the result.
+/// The header of a frame from a worker.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reply {
-    /// The request's id.
-    pub call: CallId,
-    /// Why there is no result.
-    pub failure: Option<Box<Failure>>,
+    /// What has happened.
+    pub news: News,
+    /// For the references in the payload.
+    pub exports: Vec<Export>,
+}
+
+/// What a worker tells its caller.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum News {
+    /// The call has ended. The payload holds the result.
+    Done(CallId),
+    /// The call has ended with no result.
+    Failed(CallId, Box<Failure>),
+    /// The function has returned its stream.
+    Opened(CallId),
+    /// The payload holds the stream's next item.
+    Item(CallId),
+    /// The worker is through with one claim.
+    Released(RemoteId),
+    /// For the timeline file.
+    Spans(Vec<Span>),
+}
+
+/// A stream stops producing while this much of its items' cost is unread.
+pub const STREAM_WINDOW: u64 = 1 << 20;
+
+/// What an item of `size` bytes counts for, so that from 2 to 1,024 fit the window.
+pub fn item_cost(size: u64) -> u64 {
+    size.clamp(STREAM_WINDOW / 1024, STREAM_WINDOW / 2)
+}
+
+/// What a worker is doing.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Activity {
+    /// The running functions, oldest first, and for how long each has run.
+    pub functions: Vec<(String, Duration)>,
+    /// The collective that it waits in.
+    pub wait: Option<Wait>,
+    /// Its latest calls and collectives, if it is being watched.
+    pub recent: Vec<Span>,
+}
+
+/// A wait in a collective.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Wait {
+    /// In words.
+    pub collective: String,
+    /// The group and the rank that it waits for.
+    pub peer: (String, usize),
+    /// So far.
+    pub length: Duration,
 }
 
 /// How a worker ends.
@@ -114,6 +183,13 @@ pub enum ToWorker {
     Stop(StopMode),
     /// Answers [`FromWorker::Seek`].
     Found(Option<String>, Found),
+    /// The driver is through with one [`Export::Own`].
+    Free(RemoteId),
+    /// Asks for its [`Activity`].
+    Inspect {
+        /// Whether to keep its recent spans for a while, for the next time.
+        watch: bool,
+    },
 }
 
 /// From a worker to its agent, on their link.
@@ -125,4 +201,6 @@ pub enum FromWorker {
     Seek(Option<String>),
     /// What this rank waits for.
     Warning(String),
+    /// Answers [`ToWorker::Inspect`].
+    Activity(Activity),
 }

@@ -5,18 +5,23 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{CodecError, Decoder, Encoder, Payload};
-use crate::context::Context;
-use crate::error::ErrorKind;
 use crate::failure::Failure;
 use crate::ids::FunctionId;
+use crate::process::Invocation;
 
 /// Runs a worker type's `new`.
-pub type Constructor = fn(&mut Invocation<'_>) -> Result<Box<dyn Object>, Failure>;
+pub type Constructor = fn(&mut Invocation) -> Result<Box<dyn Object>, Failure>;
 
 /// One worker type.
 pub struct WorkerType {
     /// The struct's or free function's name.
     pub name: &'static str,
+    /// As `Worker::new`.
+    pub constructor_name: &'static str,
+    /// As `Worker::drop`.
+    pub drop_name: &'static str,
+    /// As `Worker::function`, by id.
+    pub function_names: &'static [&'static str],
     /// Builds it.
     pub construct: Constructor,
 }
@@ -35,10 +40,13 @@ impl WorkerKind {
         RANKWISE_WORKER_TYPES.iter().position(|listed| std::ptr::eq(listed, worker)).map(Self)
     }
 
-    pub(crate) fn constructor(self) -> Option<Constructor> {
-        RANKWISE_WORKER_TYPES.get(self.0).map(|worker| worker.construct)
+    pub(crate) fn worker(self) -> Option<&'static WorkerType> {
+        RANKWISE_WORKER_TYPES.get(self.0)
     }
 }
+
+/// A `concurrent` function that is running.
+pub type Started = futures::future::LocalBoxFuture<'static, Result<Payload, Failure>>;
 
 /// A user's object, as the macros present it.
 pub trait Object: 'static {
@@ -46,7 +54,10 @@ pub trait Object: 'static {
     ///
     /// # Errors
     /// When any of the three fails.
-    fn invoke(&mut self, function: FunctionId, call: &mut Invocation<'_>) -> Result<Payload, Failure>;
+    fn invoke(&mut self, function: FunctionId, call: &mut Invocation) -> Result<Payload, Failure>;
+
+    /// The same for a `concurrent` function.
+    fn start(self: std::rc::Rc<Self>, function: FunctionId, call: Invocation) -> Started;
 }
 
 /// What can be an argument or a result.
@@ -66,7 +77,7 @@ pub struct Wire<T> {
     /// Appends a value.
     pub put: fn(&mut Encoder, &T) -> Result<(), CodecError>,
     /// Reads the next value.
-    pub take: fn(&mut Decoder<'_>) -> Result<T, CodecError>,
+    pub take: fn(&mut Decoder) -> Result<T, CodecError>,
 }
 
 /// The wire form of `T`.
@@ -74,51 +85,10 @@ pub fn wire<T: Value>() -> Wire<T> {
     Wire { put: Encoder::put, take: |decoder| decoder.take() }
 }
 
-/// One call on one rank.
-pub struct Invocation<'a> {
-    pub(crate) context: Context,
-    pub(crate) arguments: Decoder<'a>,
-    pub(crate) runtime: &'a tokio::runtime::Runtime,
-    pub(crate) answer: bool,
-}
-
-impl Invocation<'_> {
-    /// The call's context.
-    pub fn context(&self) -> &Context {
-        &self.context
-    }
-
-    /// The next argument.
-    ///
-    /// # Errors
-    /// When its `Deserialize` refuses what its `Serialize` wrote.
-    pub fn argument<T>(&mut self, wire: Wire<T>, name: &str) -> Result<T, Failure> {
-        let unreadable =
-            |error| Failure::new(ErrorKind::Argument, format!("argument `{name}` cannot be read: {error}"));
-        (wire.take)(&mut self.arguments).map_err(unreadable)
-    }
-
-    /// Runs an `async` function to its end, on this thread.
-    pub fn block_on<T>(&self, function: impl Future<Output = T>) -> T {
-        tokio::task::LocalSet::new().block_on(self.runtime, function)
-    }
-
-    /// Encodes the result, if the caller wants this rank's.
-    ///
-    /// # Errors
-    /// When it would not arrive unchanged.
-    pub fn answer<T>(&self, wire: Wire<T>, result: T) -> Result<Payload, Failure> {
-        let mut encoder = Encoder::default();
-        if self.answer {
-            let refused =
-                |error| Failure::new(ErrorKind::Method, format!("the result cannot be sent: {error}"));
-            (wire.put)(&mut encoder, &result).map_err(refused)?;
-        }
-        Ok(encoder.finish())
-    }
-
-    /// For a function id that the type does not have.
-    pub fn unknown(&self, function: FunctionId) -> Failure {
-        Failure::new(ErrorKind::Argument, format!("the worker has no function number {}", function.0))
+impl<T> Clone for Wire<T> {
+    fn clone(&self) -> Self {
+        *self
     }
 }
+
+impl<T> Copy for Wire<T> {}

@@ -12,6 +12,10 @@ use crate::model::{Argument, Collect, Dispatch, Execute, Function};
 pub fn output(Function { signature, options }: &Function) -> TokenStream {
     let value = &signature.value;
     match (&options.output, options.execute(), options.collect()) {
+        (_, Execute::All, Collect::None) if signature.stream.is_some() => {
+            quote!(::rankwise::Streaming<(usize, #value)>)
+        }
+        _ if signature.stream.is_some() => quote!(::rankwise::Streaming<#value>),
         (Some(output), ..) => quote::ToTokens::to_token_stream(&output.value),
         (None, Execute::All, Collect::None) => quote!(::std::vec::Vec<#value>),
         _ => quote!(#value),
@@ -28,16 +32,27 @@ pub fn parts(function: &Function, name: &str, index: usize) -> TokenStream {
     });
     let audience = match (options.execute(), options.collect()) {
         (Execute::First, _) => quote!(FirstRuns),
+        (Execute::Any, _) => quote!(AnyRuns),
+        _ if matches!(options.dispatch(), Dispatch::Balance) => {
+            let chunk = number(options.chunk.as_ref());
+            quote!(Chunks(#chunk))
+        }
         (Execute::All, Collect::First) => quote!(FirstAnswers),
         (Execute::All, _) => quote!(All),
     };
     let (retry, skip_empty) = (options.retry.is_some(), options.skip_empty.is_some());
     let arguments = match options.dispatch() {
         Dispatch::All => same_arguments(&signature.arguments),
-        Dispatch::Slice => sliced_arguments(function),
+        Dispatch::Slice | Dispatch::Balance => sliced_arguments(function),
         Dispatch::Custom(path) => custom_arguments(&signature.arguments, path),
     };
     let (result, collect) = (wire(&signature.value), collector(function));
+    let (concurrent, is_stream) = (number(options.concurrent.as_ref()), signature.stream.is_some());
+    let reading = match (is_stream, options.execute(), options.collect()) {
+        (false, ..) => quote!(joined(#result, #collect)),
+        (true, Execute::All, Collect::None) => quote!(ranked_items(#result)),
+        (true, ..) => quote!(items(#result)),
+    };
     quote! {
         &::rankwise::__private::FunctionSpec {
             name: #name,
@@ -47,8 +62,17 @@ pub fn parts(function: &Function, name: &str, index: usize) -> TokenStream {
             over: #over,
             retry: #retry,
             skip_empty: #skip_empty,
+            concurrent: #concurrent,
+            is_stream: #is_stream,
         },
-        #arguments, #result, #collect
+        #arguments, ::rankwise::__private::reading::#reading
+    }
+}
+
+fn number(chosen: Option<&crate::model::Chosen<usize>>) -> TokenStream {
+    match chosen.map(|chosen| chosen.value) {
+        Some(value) => quote!(::core::option::Option::Some(#value)),
+        None => quote!(::core::option::Option::None),
     }
 }
 
@@ -102,7 +126,9 @@ fn collector(function: &Function) -> TokenStream {
     let value = &signature.value;
     let span = value.span();
     match (options.execute(), options.collect()) {
-        (Execute::First, _) | (_, Collect::First) => quote!(::rankwise::__private::collect::first),
+        (Execute::First | Execute::Any, _) | (_, Collect::First) => {
+            quote!(::rankwise::__private::collect::first)
+        }
         (_, Collect::None) => quote!(::rankwise::__private::collect::all),
         (_, Collect::Flatten) => quote_spanned!(span=> ::rankwise::__private::collect::flatten::<#value>),
         (_, Collect::Mean) => quote_spanned!(span=> ::rankwise::__private::collect::mean::<#value>),

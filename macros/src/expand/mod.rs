@@ -36,6 +36,7 @@ fn docs(signature: &Signature, fallback: &str) -> TokenStream {
 /// Enters the type in the executable's list, and defines `__RANKWISE_SPEC`.
 fn registration(
     name: &Ident,
+    functions: &[String],
     construct: &TokenStream,
     roles: &TokenStream,
     checkpoint: &TokenStream,
@@ -47,6 +48,9 @@ fn registration(
         #[linkme(crate = ::rankwise::__private::linkme)]
         static __RANKWISE_TYPE: ::rankwise::__private::WorkerType = ::rankwise::__private::WorkerType {
             name: #name,
+            constructor_name: ::core::concat!(#name, "::new"),
+            drop_name: ::core::concat!(#name, "::drop"),
+            function_names: &[#(#functions),*],
             construct: |#call| ::core::result::Result::Ok(::std::boxed::Box::new(#construct)),
         };
         static __RANKWISE_SPEC: ::rankwise::__private::WorkerSpec =
@@ -97,7 +101,10 @@ pub fn worker(worker: &Worker) -> TokenStream {
     let handle = format_ident!("{}Group", name);
     let handle_doc = format!("Calls `{name}` on every rank of a device group.");
     let (roles, role_checks) = roles(worker);
-    let registration = registration(name, &serving::construct(worker), &roles, &serving::checkpoint(worker));
+    let full_name = |signature: &Signature| format!("{}::{}", name.unraw(), signature.name.unraw());
+    let names: Vec<String> = serving::signatures(worker).map(|(signature, _)| full_name(signature)).collect();
+    let registration =
+        registration(name, &names, &serving::construct(worker), &roles, &serving::checkpoint(worker));
     let object = serving::worker(worker);
 
     let cluster = local("cluster");
@@ -109,7 +116,7 @@ pub fn worker(worker: &Worker) -> TokenStream {
     let methods = worker.functions.iter().enumerate().map(|(index, function)| {
         let Function { signature, .. } = function;
         let (method, cfgs, parameters) = (&signature.name, &signature.cfgs, self::parameters(signature));
-        let full_name = format!("{}::{}", name.unraw(), method.unraw());
+        let full_name = full_name(signature);
         let docs = docs(signature, &format!("Calls `{full_name}`."));
         let (output, parts) = (calling::output(function), calling::parts(function, &full_name, index));
         quote! {
@@ -166,7 +173,13 @@ pub fn free_function(function: &Function, visibility: &syn::Visibility) -> Token
     let name = &signature.name;
     let role = options.group.iter();
     let roles = quote!(::rankwise::__private::roles_or_default(&[#(#role)*]));
-    let registration = registration(name, &quote!(#name {}), &roles, &quote!(::core::option::Option::None));
+    let registration = registration(
+        name,
+        &[name.unraw().to_string()],
+        &quote!(#name {}),
+        &roles,
+        &quote!(::core::option::Option::None),
+    );
     let object = serving::free_function(signature);
     let cluster = local("cluster");
     let (parameters, output) = (parameters(signature), calling::output(function));

@@ -8,30 +8,36 @@ use syn::spanned::Spanned;
 use super::{local, wire};
 use crate::model::{Checkpoint, Signature, Worker};
 
+/// The value of a user's `Result`, or else a return with its failure.
+fn unless_it_failed(outcome: &TokenStream) -> TokenStream {
+    let (result, error) = (local("result"), local("error"));
+    quote! {
+        match #outcome {
+            ::core::result::Result::Ok(#result) => #result,
+            ::core::result::Result::Err(#error) => {
+                return ::core::result::Result::Err((&&&::rankwise::__private::Raised::new(#error)).describe());
+            }
+        }
+    }
+}
+
 /// An expression that runs the function and gives its value, or returns its failure.
-fn run(callee: &TokenStream, signature: &Signature) -> TokenStream {
-    let (call, result, error) = (local("call"), local("result"), local("error"));
+fn run(callee: &TokenStream, signature: &Signature, is_concurrent: bool) -> TokenStream {
+    let call = local("call");
     let values: Vec<_> =
         (0..signature.arguments.len()).map(|index| local(&format!("value_{index}"))).collect();
     let reads = signature.arguments.iter().map(|argument| {
         let (name, wire) = (argument.name.unraw().to_string(), wire(&argument.ty));
         quote!(#call.argument(#wire, #name)?)
     });
-    let object = signature.takes_self.then(|| quote!(self,));
+    let object = signature.takes_self.then(|| if is_concurrent { quote!(&*self,) } else { quote!(self,) });
     let context = signature.takes_context.then(|| quote!(#call.context(),));
     let mut running = quote!(#callee(#object #context #(#values),*));
     if signature.is_async {
-        running = quote!(#call.block_on(#running));
+        running = if is_concurrent { quote!(#running.await) } else { quote!(#call.block_on(#running)) };
     }
     if signature.fallible {
-        running = quote! {
-            match #running {
-                ::core::result::Result::Ok(#result) => #result,
-                ::core::result::Result::Err(#error) => {
-                    return ::core::result::Result::Err((&&&::rankwise::__private::Raised::new(#error)).describe());
-                }
-            }
-        };
+        running = unless_it_failed(&running);
     }
     quote!({
         #(let #values = #reads;)*
@@ -44,7 +50,7 @@ pub fn construct(Worker { ty, constructor, .. }: &Worker) -> TokenStream {
     let Some(new) = constructor else {
         return quote_spanned!(ty.span()=> ::rankwise::__private::by_default::<#ty>());
     };
-    let running = run(&quote!(<#ty>::new), new);
+    let running = run(&quote!(<#ty>::new), new, false);
     let made = syn::Ident::new("made", proc_macro2::Span::mixed_site().located_at(new.name.span()));
     quote!({
         let #made = #running;
@@ -69,19 +75,44 @@ pub fn checkpoint(worker: &Worker) -> TokenStream {
     }
 }
 
-fn object<'a>(
-    ty: &TokenStream,
-    functions: impl Iterator<Item = (TokenStream, &'a Signature)>,
-) -> TokenStream {
-    let (call, function, result) = (local("call"), local("function"), local("result"));
-    let arms = functions.enumerate().map(|(index, (callee, signature))| {
-        let (id, cfgs) = (index as u16, &signature.cfgs);
-        let (running, wire) = (run(&callee, signature), wire(&signature.value));
+/// One function of the dispatch table.
+struct Served<'a> {
+    callee: TokenStream,
+    signature: &'a Signature,
+    is_concurrent: bool,
+}
+
+fn arm(index: usize, Served { callee, signature, is_concurrent }: &Served<'_>) -> TokenStream {
+    let (call, result, item) = (local("call"), local("result"), local("item"));
+    let (id, cfgs) = (index as u16, &signature.cfgs);
+    let (running, wire) = (run(callee, signature, *is_concurrent), wire(&signature.value));
+    let open = signature.stream.as_ref().map(|stream| {
+        let value = if stream.has_fallible_items { unless_it_failed(&quote!(#item)) } else { quote!(#item) };
+        quote!(|#item| ::core::result::Result::Ok(#value))
+    });
+    let ending = match (open, is_concurrent) {
+        (None, _) => quote!(#call.answer(#wire, #result)),
+        (Some(open), true) => quote!(#call.stream(#wire, #result, #open).await),
+        (Some(open), false) => quote!(#call.stream_alone(#wire, #result, #open)),
+    };
+    quote! {
+        #(#cfgs)*
+        #id => {
+            let #result = #running;
+            #ending
+        }
+    }
+}
+
+fn object(ty: &TokenStream, functions: &[Served<'_>]) -> TokenStream {
+    let (call, function) = (local("call"), local("function"));
+    let [exclusive, concurrent] = [false, true].map(|is_concurrent| {
+        let served = functions.iter().enumerate().filter(|(_, served)| served.is_concurrent == is_concurrent);
+        let arms = served.map(|(index, served)| arm(index, served));
         quote! {
-            #(#cfgs)*
-            #id => {
-                let #result = #running;
-                #call.answer(#wire, #result)
+            match #function.0 {
+                #(#arms)*
+                _ => ::core::result::Result::Err(#call.unknown(#function)),
             }
         }
     });
@@ -90,27 +121,43 @@ fn object<'a>(
             fn invoke(
                 &mut self,
                 #function: ::rankwise::__private::FunctionId,
-                #call: &mut ::rankwise::__private::Invocation<'_>,
+                #call: &mut ::rankwise::__private::Invocation,
             ) -> ::core::result::Result<::rankwise::__private::Payload, ::rankwise::__private::Failure> {
-                match #function.0 {
-                    #(#arms)*
-                    _ => ::core::result::Result::Err(#call.unknown(#function)),
-                }
+                #exclusive
+            }
+
+            #[allow(unused_mut)]
+            fn start(
+                self: ::std::rc::Rc<Self>,
+                #function: ::rankwise::__private::FunctionId,
+                mut #call: ::rankwise::__private::Invocation,
+            ) -> ::rankwise::__private::Started {
+                ::std::boxed::Box::pin(async move { #concurrent })
             }
         }
     }
 }
 
-pub fn worker(Worker { ty, functions, checkpoint, .. }: &Worker) -> TokenStream {
-    let checkpoint = checkpoint.iter().flat_map(|checkpoint| [&checkpoint.snapshot, &checkpoint.restore]);
-    let functions = functions.iter().map(|function| &function.signature).chain(checkpoint).map(|signature| {
+/// In the order of their ids, each with whether it is concurrent.
+pub fn signatures(Worker { functions, checkpoint, .. }: &Worker) -> impl Iterator<Item = (&Signature, bool)> {
+    let checkpoint = checkpoint
+        .iter()
+        .flat_map(|checkpoint| [(&checkpoint.snapshot, false), (&checkpoint.restore, false)]);
+    functions
+        .iter()
+        .map(|function| (&function.signature, function.options.concurrent.is_some()))
+        .chain(checkpoint)
+}
+
+pub fn worker(worker: &Worker) -> TokenStream {
+    let served = signatures(worker).map(|(signature, is_concurrent)| {
         let name = &signature.name;
-        (quote!(Self::#name), signature)
+        Served { callee: quote!(Self::#name), signature, is_concurrent }
     });
-    object(&quote!(#ty), functions)
+    object(&quote::ToTokens::to_token_stream(&worker.ty), &served.collect::<Vec<_>>())
 }
 
 pub fn free_function(signature: &Signature) -> TokenStream {
     let name = &signature.name;
-    object(&quote!(#name), std::iter::once((quote!(#name), signature)))
+    object(&quote!(#name), &[Served { callee: quote!(#name), signature, is_concurrent: false }])
 }

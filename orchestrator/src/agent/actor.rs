@@ -1,5 +1,7 @@
 //! The actor that owns a node's jobs and processes.
 
+use super::Script;
+use crate::job::Console;
 use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -33,6 +35,7 @@ pub(super) struct Membership {
     pub name: String,
     /// Where the agent listens on the network, and so where its workers do.
     pub listen: Option<std::net::IpAddr>,
+    pub script: Option<Script>,
 }
 
 pub(super) struct Arrival {
@@ -158,7 +161,7 @@ impl State {
     ) {
         let job = spec.job;
         // A reservation made under an earlier head or membership may since have gone to someone else.
-        let Some(Membership { name: node, listen, .. }) =
+        let Some(Membership { name: node, listen, script, .. }) =
             self.membership.clone().filter(|own| own.id == spec.node && !self.evicted.contains(&job))
         else {
             return;
@@ -168,7 +171,9 @@ impl State {
                 "node {node} keeps no log files: {cause}; set `log_dir` to a folder that it can write"
             )));
         });
+        let script = script.and_then(|script| Some((script, Console::start(&spec.entry).ok()?)));
         let host = Host {
+            script,
             spec,
             node,
             listen,
@@ -184,7 +189,9 @@ impl State {
 
     async fn answer(&mut self, key: LaunchKey, question: Question, ask: Ask) {
         let Some(host) = self.jobs.get(&key.0).map(|job| job.host.clone()) else { return };
-        if !self.launches.contains_key(&key) && matches!(ask, Ask::LastOutput(_) | Ask::Inject(..)) {
+        if !self.launches.contains_key(&key)
+            && matches!(ask, Ask::LastOutput(_) | Ask::Inject(..) | Ask::Vitals)
+        {
             return host
                 .driver
                 .send(&FromAgent::Answer(question, Answer::Refused("the rank is not running".to_owned())));

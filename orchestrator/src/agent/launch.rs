@@ -13,12 +13,14 @@ use rustix::process::{Pid, Signal, WaitStatus};
 use super::actor::{LaunchKey, Message};
 use super::output::{RunFolder, Window};
 use super::port::PortLease;
-use super::protocol::{Answer, Ask, Ending, Fault, FromAgent, JobSpec, LaunchSpec, Question, RankEnded};
+use super::protocol::{
+    Answer, Ask, Ending, Fault, FromAgent, JobSpec, LaunchSpec, Question, RankEnded, Vitals,
+};
 use super::relay::Lanes;
 use super::worker::{Worker, WorkerEvent};
 use crate::inventory::oom_kills;
 use crate::process::ladder::Ladder;
-use crate::process::tree::Family;
+use crate::process::tree::{self, Family};
 
 /// What all of a job's launches on this node share.
 pub(super) struct Host {
@@ -26,6 +28,8 @@ pub(super) struct Host {
     pub node: String,
     pub listen: Option<std::net::IpAddr>,
     pub executable: PathBuf,
+    /// Under `rankwise run`, with the console on which this node shows its own ranks' output.
+    pub script: Option<(super::Script, crate::job::Console)>,
     pub driver: Sender<FromAgent>,
     pub window: Window,
     pub logs: Option<RunFolder>,
@@ -92,6 +96,20 @@ impl Launch {
                     .map(|()| Answer::Injected)
                     .ok_or_else(not_running)
             }
+            Ask::Vitals => {
+                let vitals = |pid: Pid| Vitals {
+                    pid: pid.as_raw_pid().cast_unsigned(),
+                    memory: tree::resident_memory(pid),
+                    is_frozen: tree::is_stopped(pid),
+                    is_script: self.host.script.is_some(),
+                };
+                Ok(Answer::Vitals(
+                    self.workers
+                        .iter()
+                        .filter_map(|(&rank, worker)| Some((rank, vitals(worker.pid?))))
+                        .collect(),
+                ))
+            }
             Ask::LastOutput(rank) => match self.workers.get(&rank) {
                 Some(worker) => {
                     return worker.output.with_last_lines(move |lines| {
@@ -113,7 +131,7 @@ impl Launch {
             let (worker, lane) = Worker::start(&self.host, self.key, &spec, setup)
                 .map_err(|cause| format!("rank {rank} {cause}"))?;
             self.workers.insert(rank, worker);
-            lanes.ends.push((rank, lane));
+            lanes.ends.extend(lane.map(|lane| (rank, lane)));
             // Starting hundreds takes a while, and heartbeats are answered on this thread.
             tokio::task::yield_now().await;
         }
@@ -131,6 +149,10 @@ impl Launch {
             .values()
             .filter_map(|worker| worker.link.as_ref())
             .for_each(|link| link.send(&ToWorker::Stop(mode)));
+        // A script has no link, and learns of the stop as it would from torchrun.
+        if self.host.script.is_some() && self.stopping.is_none() {
+            Family::look().signal(self.pids().collect(), Signal::TERM);
+        }
         self.lanes = None;
         let now = Instant::now();
         let fresh = Stopping {

@@ -37,6 +37,8 @@ pub(crate) struct AgentSpec {
     pub inventory: Inventory,
     /// Absent on a single machine, where nothing listens on the network.
     pub network: Option<Network>,
+    /// What its ranks run in place of the driver's executable.
+    pub script: Option<super::Script>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -135,7 +137,7 @@ async fn be_member(spec: &AgentSpec, head: Connection, agent: &ActorRef<Message>
     let (door_agent, own_ip) = (agent.clone(), head.local_ip());
     let mut listener =
         Listener::new(move |connection| drop(tokio::spawn(door::admit(connection, door_agent.clone()))));
-    let local = listener.listen_locally()?;
+    let local = listener.listen_locally("agent")?;
     let mut bound = None;
     if let Some(network) = &spec.network {
         // A head that is named by a loopback address has no peers on other machines.
@@ -165,6 +167,7 @@ async fn be_member(spec: &AgentSpec, head: Connection, agent: &ActorRef<Message>
                     id,
                     name,
                     listen: bound.map(|bound| bound.ip()),
+                    script: spec.script.clone(),
                 }));
                 head.send(&ToHead::Ready);
             }

@@ -11,6 +11,7 @@ mod port;
 pub(crate) mod programs;
 pub(crate) mod protocol;
 mod relay;
+mod script;
 mod worker;
 
 use std::io;
@@ -21,6 +22,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::actor::{Agent, Message};
 pub(crate) use self::membership::{AgentSpec, Network, Tenure};
+pub(crate) use self::output::RUN_MARKER;
+pub(crate) use self::script::{Script, Streams};
 use crate::process::{keeper, raise_descriptor_limit, tree};
 use crate::signals::Endings;
 

@@ -65,6 +65,16 @@ pub(crate) struct LaunchSpec {
     pub threads: u64,
 }
 
+/// What /proc says of a rank's process.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Vitals {
+    pub pid: u32,
+    /// Resident, in bytes.
+    pub memory: u64,
+    pub is_frozen: bool,
+    pub is_script: bool,
+}
+
 /// What a test can do to a rank.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum Fault {
@@ -79,6 +89,7 @@ pub(crate) enum Ask {
     Port,
     Start(Box<LaunchSpec>),
     LastOutput(usize),
+    Vitals,
     Inject(usize, Fault),
     /// Answered when the processes and all their descendants are gone.
     Stop(StopMode, Duration),
@@ -89,6 +100,8 @@ pub(crate) enum Answer {
     Port(u16),
     Started(Vec<(usize, Whereabouts)>),
     LastOutput(Vec<String>),
+    /// Of the ranks that have a process.
+    Vitals(std::collections::HashMap<usize, Vitals>),
     Injected,
     /// With the ranks that had to be signalled.
     Stopped(Vec<usize>),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rankwise_worker::background::Task;
 use rankwise_worker::handover;
-use rankwise_worker::lane::{self, Doorbell, Frame, Lane, LaneEnd};
+use rankwise_worker::lane::{self, Doorbell, Frame, Lane, LaneEnd, Signal};
 use rankwise_worker::net::Connection;
 use rankwise_worker::protocol::{Reply, Request};
 use tokio::io::{AsyncReadExt, BufReader, Interest};
@@ -38,7 +38,7 @@ async fn relay(connection: Connection, Lanes { ends, max_payload }: Lanes) -> io
     let mut pumps = Vec::new();
     for (rank, end) in ends {
         let lane = end.open_as_caller(max_payload)?;
-        let doorbell = lane.doorbell()?;
+        let doorbell = lane.bell().listen()?;
         let lane = Arc::new(Mutex::new(lane));
         pumps.push(Task::spawn(pump(rank, lane.clone(), doorbell, replies.clone())));
         lanes.insert(rank, lane);
@@ -53,11 +53,21 @@ async fn relay(connection: Connection, Lanes { ends, max_payload }: Lanes) -> io
                     for (lane, answer) in
                         ranks.into_iter().filter_map(|(rank, answer)| Some((lanes.get(&rank)?, answer)))
                     {
-                        lane.lock().send_and_await_room(&Request { answer, ..request.clone() }, &payload)?;
+                        lane.lock().send(&Request { answer, ..request.clone() }, &payload)?;
                     }
                 }
-                Down::Cancel(call) => lanes.values().for_each(|lane| lane.lock().memory().cancel(call)),
-                Down::Close => lanes.values().for_each(|lane| lane.lock().closer().close()),
+                Down::Signal(rank, call, signal) => {
+                    let begun = lanes.get(&rank).map_or(0, |lane| lane.lock().signal(call, signal));
+                    if signal == Signal::Halt {
+                        let _ = replies
+                            .send(Frame {
+                                header: Up::Halted(rank, call, begun),
+                                payload: Default::default(),
+                            })
+                            .await;
+                    }
+                }
+                Down::Close(rank) => lanes.get(&rank).into_iter().for_each(|lane| lane.lock().bell().close()),
             }
         }
     };
@@ -75,13 +85,13 @@ async fn pump(rank: usize, lane: Arc<Mutex<Lane>>, doorbell: Doorbell, replies: 
         let received = lane.lock().receive::<Reply>();
         match received {
             Ok(Some(Frame { header: reply, payload })) => {
-                drop(replies.send(Frame { header: Up { rank, reply }, payload }).await)
+                drop(replies.send(Frame { header: Up::Reply(rank, reply), payload }).await)
             }
             Ok(None) if !lane.lock().settle() => tokio::task::yield_now().await,
             Ok(None) if is_open => is_open = doorbell.rang().await,
             Ok(None) => return,
             // The worker exits on this, and is then reported like any other that dies.
-            Err(_) => return lane.lock().closer().close(),
+            Err(_) => return lane.lock().bell().close(),
         }
     }
 }

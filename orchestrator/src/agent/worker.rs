@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::process::Child;
 use std::sync::Arc;
 
 use rankwise_worker::background::Task;
@@ -14,9 +15,10 @@ use rankwise_worker::link::{self, Closed, Sender, Side};
 use rankwise_worker::protocol::{FromWorker, Identity, ToWorker};
 use rustix::process::Pid;
 
+use super::Script;
 use super::actor::{LaunchKey, Message};
 use super::launch::Host;
-use super::output::OutputHandle;
+use super::output::{OutputHandle, Showing};
 use super::protocol::{Ending, LaunchSpec};
 use crate::placement::environment::{RankSetup, THREAD_COUNTS};
 use crate::process::role::Role;
@@ -56,21 +58,71 @@ fn why_it_cannot_run(cause: &io::Error) -> String {
 }
 
 impl Worker {
-    /// Returns the caller's end of the lane too.
+    /// Returns the caller's end of the lane too, unless the rank is a script.
     pub fn start(
         host: &Arc<Host>,
         key: LaunchKey,
         launch: &LaunchSpec,
         setup: &RankSetup,
-    ) -> Result<(Self, LaneEnd), String> {
-        Self::spawn(host, key, launch, setup).map_err(|cause| why_it_cannot_run(&cause))
+    ) -> Result<(Self, Option<LaneEnd>), String> {
+        let (agent, rank) = (host.agent.clone(), setup.seat.rank);
+        let tell = move |event| drop(agent.cast(Message::Worker(key, rank, event)));
+        match &host.script {
+            Some((script, _)) => Self::spawn_script(host, script, launch, setup, tell)
+                .map(|worker| (worker, None))
+                .map_err(|cause| format!("could not be started: {cause}")),
+            None => Self::spawn(host, launch, setup, tell)
+                .map(|(worker, lane)| (worker, Some(lane)))
+                .map_err(|cause| why_it_cannot_run(&cause)),
+        }
+    }
+
+    fn new(host: &Host, child: &Child, output: OutputHandle, watch: Option<Task>) -> Self {
+        let place = Whereabouts { node: host.node.clone(), pid: Some(child.id()), log: output.file() };
+        Self {
+            pid: Some(Pid::from_child(child)),
+            place,
+            link: None,
+            output,
+            has_output: true,
+            is_reported: false,
+            watch,
+        }
+    }
+
+    fn spawn_script(
+        host: &Arc<Host>,
+        script: &Script,
+        launch: &LaunchSpec,
+        setup: &RankSetup,
+        tell: impl Fn(WorkerEvent) + Send + 'static,
+    ) -> io::Result<Self> {
+        let (mut command, showings) = script.command(host, launch, setup)?;
+        let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
+        let output = OutputHandle::start(
+            host,
+            &launch.group,
+            setup.seat.rank,
+            [stdout, stderr],
+            showings,
+            move || tell(WorkerEvent::OutputEnded),
+        )?;
+        let named = |cause: io::Error| {
+            io::Error::new(cause.kind(), format!("{}: {cause}", script.command[0].display()))
+        };
+        Ok(Self::new(
+            host,
+            &command.stdout(their_stdout).stderr(their_stderr).spawn().map_err(named)?,
+            output,
+            None,
+        ))
     }
 
     fn spawn(
         host: &Arc<Host>,
-        key: LaunchKey,
         launch: &LaunchSpec,
         setup: &RankSetup,
+        tell: impl Fn(WorkerEvent) + Clone + Send + Sync + 'static,
     ) -> io::Result<(Self, LaneEnd)> {
         let (rank, group) = (setup.seat.rank, &launch.group);
         let (mut command, socket) =
@@ -94,36 +146,29 @@ impl Worker {
         }
         let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
         let (near, far) = LaneEnd::pair()?;
-        let agent = host.agent.clone();
-        let tell = move |event| drop(agent.cast(Message::Worker(key, rank, event)));
         let ended = tell.clone();
-        let output = OutputHandle::start(host, group, rank, [stdout, stderr], move || {
-            ended(WorkerEvent::OutputEnded)
-        })?;
+        let output = OutputHandle::start(
+            host,
+            group,
+            rank,
+            [stdout, stderr],
+            [Showing::Driver, Showing::Driver],
+            move || ended(WorkerEvent::OutputEnded),
+        )?;
         socket.set_nonblocking(true)?;
 
         // Nothing below can fail, so a process that was started is always known.
         let child = command.stderr(their_stderr).spawn()?;
-        let pid = Pid::from_child(&child);
-        let place = Whereabouts { node: host.node.clone(), pid: Some(child.id()), log: output.file() };
-        let (host, identity) =
-            (host.clone(), Identity { group: group.clone(), seat: setup.seat, listen: host.listen });
+        let (pid, watched, identity) = (
+            Pid::from_child(&child),
+            host.clone(),
+            Identity { group: group.clone(), seat: setup.seat, listen: host.listen },
+        );
         let watch = Task::spawn(async move {
-            let ending = watch(&host, pid, greet(socket, identity, far, their_stdout), &tell).await;
+            let ending = watch(&watched, pid, greet(socket, identity, far, their_stdout), &tell).await;
             tell(WorkerEvent::Unresponsive(ending));
         });
-        Ok((
-            Self {
-                pid: Some(pid),
-                place,
-                link: None,
-                output,
-                has_output: true,
-                is_reported: false,
-                watch: Some(watch),
-            },
-            near,
-        ))
+        Ok((Self::new(host, &child, output, Some(watch)), near))
     }
 
     pub fn forget_process(&mut self) {
@@ -140,8 +185,8 @@ async fn greet(
     stdout: io::PipeWriter,
 ) -> io::Result<Link> {
     let mut socket = tokio::net::UnixStream::from_std(socket)?;
-    let [doorbell, memory] = lane.descriptors();
-    handover::send(&mut socket, &identity, &[doorbell, memory, stdout.as_fd()]).await?;
+    let [bell, hatch, memory] = lane.descriptors();
+    handover::send(&mut socket, &identity, &[bell, hatch, memory, stdout.as_fd()]).await?;
     drop((lane, stdout));
     link::establish(socket, Side::Server).await
 }

@@ -5,11 +5,13 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use rankwise_worker::codec::Payload;
+use rankwise_worker::comm::mesh::Axis;
 use rankwise_worker::error::Report;
 use rankwise_worker::failure::Failure;
 use rankwise_worker::ids::{CallId, ObjectId};
-use rankwise_worker::protocol::Action;
+use rankwise_worker::protocol::{Action, Reach};
 
+use super::flow::Flow;
 use super::objects::Notice;
 
 /// One rank's share of a call.
@@ -22,9 +24,9 @@ pub(crate) struct Part {
 }
 
 impl Part {
-    /// The same payload for every rank, with no result wanted.
-    pub fn for_all(world_size: usize, payload: &Payload) -> Vec<Self> {
-        (0..world_size).map(|rank| Self { rank, payload: payload.clone(), answer: false }).collect()
+    /// The same payload for each of `ranks`, with no result wanted.
+    pub fn for_each(ranks: impl Iterator<Item = usize>, payload: &Payload) -> Vec<Self> {
+        ranks.map(|rank| Self { rank, payload: payload.clone(), answer: false }).collect()
     }
 }
 
@@ -57,15 +59,66 @@ impl Limit {
     }
 }
 
+/// How a call shares the ranks with others. The default is an exclusive call, to the ranks of its parts.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Manner {
+    /// How many such calls a rank may run at once.
+    pub concurrent: Option<usize>,
+    pub is_stream: bool,
+    /// The parts may move along this axis, to the least busy replica.
+    pub any: Option<Axis>,
+}
+
+/// Calls in one line leave the queue in their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Line {
+    Rebuild,
+    Exclusive,
+    /// Of one function, by its id.
+    Concurrent(ObjectId, u16),
+}
+
 pub(crate) struct Submission {
     pub object: ObjectId,
     pub action: Action,
     /// For reports.
-    pub function: std::borrow::Cow<'static, str>,
+    pub function: &'static str,
     pub purpose: Purpose,
     /// In rank order.
     pub parts: Vec<Part>,
+    pub reach: Reach,
+    pub manner: Manner,
     pub limit: Option<Limit>,
+}
+
+impl Submission {
+    /// An exclusive call to the whole group, with no timeout.
+    pub fn plain(
+        object: ObjectId,
+        action: Action,
+        function: &'static str,
+        purpose: Purpose,
+        parts: Vec<Part>,
+    ) -> Self {
+        Self {
+            object,
+            action,
+            function,
+            purpose,
+            parts,
+            reach: Reach::All,
+            manner: Manner::default(),
+            limit: None,
+        }
+    }
+
+    pub(super) fn line(&self) -> Line {
+        match self.action {
+            _ if self.purpose == Purpose::Rebuild => Line::Rebuild,
+            Action::Start(function) => Line::Concurrent(self.object, function.0),
+            _ => Line::Exclusive,
+        }
+    }
 }
 
 /// A call that succeeded.
@@ -87,7 +140,7 @@ pub(super) enum Caller {
     Gone,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Stage {
     Queued,
     Sent(CallId),
@@ -110,7 +163,14 @@ pub(super) struct Entry {
     /// When the entry next needs attention: its timeout, or the end of the wait for like failures.
     pub alarm: Option<Instant>,
     pub first_reply: Option<Instant>,
+    /// When it was first seen to wait for concurrent calls or a stream.
+    pub held_since: Option<Instant>,
     pub warnings: u32,
+    /// Whether it has room in the window, and so waits only for ranks.
+    pub is_accepted: bool,
+    /// Whether one of its ranks was lost while the rest of the group went on.
+    pub is_spoilt: bool,
+    pub flow: Option<Box<Flow>>,
 }
 
 impl Entry {
@@ -121,6 +181,9 @@ impl Entry {
             weight: distinct.map(|same| same[0].payload.size()).sum(),
             replies: vec![None; parts.len()],
             outstanding: parts.len(),
+            is_accepted: false,
+            is_spoilt: false,
+            flow: submission.manner.is_stream.then(|| Box::new(Flow::new(parts.len()))),
             submission,
             sequence,
             stage: Stage::Queued,
@@ -128,6 +191,7 @@ impl Entry {
             failures: Vec::new(),
             alarm: None,
             first_reply: None,
+            held_since: None,
             warnings: 0,
         }
     }
@@ -137,7 +201,7 @@ impl Entry {
         self.replies.fill(None);
         self.outstanding = self.replies.len();
         self.failures.clear();
-        self.first_reply = None;
+        (self.first_reply, self.is_spoilt) = (None, false);
         self.stage = Stage::Queued;
     }
 
@@ -145,6 +209,14 @@ impl Entry {
     pub fn ranks(&self, replied: bool) -> impl Iterator<Item = usize> + Clone {
         let parts = self.submission.parts.iter().zip(&self.replies);
         parts.filter(move |(_, reply)| reply.is_some() == replied).map(|(part, _)| part.rank)
+    }
+
+    pub fn part_of(&self, rank: usize) -> Option<usize> {
+        self.submission.parts.binary_search_by_key(&rank, |part| part.rank).ok()
+    }
+
+    pub fn take_waker(&mut self) -> Option<Waker> {
+        if let Caller::Waiting(waker) = &mut self.caller { waker.take() } else { None }
     }
 
     pub fn is_awaited(&self) -> bool {

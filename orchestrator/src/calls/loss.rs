@@ -7,8 +7,9 @@ use rankwise_worker::ids::ObjectId;
 
 use super::entry::Stage;
 use super::objects::{Life, Notice};
+use super::routes::{Route, Routes};
 use super::table::{Gate, Key, Table};
-use super::{Purpose, Routes, Settled, Submission, verdict};
+use super::{Purpose, Settled, Submission, verdict};
 use crate::ErrorKind;
 
 /// What follows the loss of a rank.
@@ -39,11 +40,19 @@ impl Table {
         self.entries.iter().any(|(_, entry)| entry.is_awaited())
     }
 
-    /// Connects fresh processes, and returns the calls that must succeed before [`Self::open`].
-    pub fn attach(&mut self, routes: Routes, places: Vec<Whereabouts>) -> Vec<Submission> {
-        (self.routes, self.places) = (routes, places);
+    /// Connects fresh processes, and returns the calls that must succeed before they serve.
+    pub fn attach(&mut self, routes: Vec<Route>, places: Vec<(usize, Whereabouts)>) -> Vec<Submission> {
+        let mut ranks: Vec<usize> = routes.iter().map(|route| route.rank).collect();
+        ranks.sort_unstable();
+        routes.into_iter().for_each(|route| self.routes.set(route.rank, Some(route)));
+        self.places.extend(places);
+        self.is_listening = false;
         let live = self.objects.iter().filter(|(_, object)| matches!(object.life, Life::Live));
-        live.flat_map(|(&id, object)| object.rebuild(id, self.world_size)).collect()
+        live.flat_map(|(&id, object)| object.rebuild(id, &ranks)).collect()
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.gate == Gate::Open
     }
 
     pub fn open(&mut self) {
@@ -77,25 +86,22 @@ impl Table {
         }
     }
 
-    fn sent_in_order(&self) -> Vec<Key> {
-        let mut keys: Vec<Key> = self.in_flight.iter().map(|(_, &key)| key).collect();
-        keys.sort_by_key(|&key| self.entries[key].sequence);
-        keys
-    }
-
-    /// The calls in flight that some rank may have begun. A rank runs its calls in order.
+    /// The calls in flight that some rank may have begun. A rank runs its exclusive calls in order.
     fn begun(&self) -> HashSet<Key> {
         let mut busy = HashSet::new();
         let has_begun = |key: &Key| {
             let entry = &self.entries[*key];
-            let is_first = entry.ranks(false).fold(false, |first, rank| busy.insert(rank) | first);
+            let is_first = match entry.submission.manner.concurrent {
+                Some(_) => true,
+                None => entry.ranks(false).fold(false, |first, rank| busy.insert(rank) | first),
+            };
             is_first || entry.ranks(true).next().is_some()
         };
         self.sent_in_order().into_iter().filter(has_begun).collect()
     }
 
     /// Fails a call because of `cause`, and takes it off the ranks' hands.
-    fn fail(&mut self, key: Key, cause: &Report, begun: bool) {
+    pub(super) fn fail(&mut self, key: Key, cause: &Report, begun: bool) {
         let entry = &self.entries[key];
         let sent = matches!(entry.stage, Stage::Sent(_));
         let object = self.objects.get(&entry.submission.object);
@@ -118,7 +124,7 @@ impl Table {
     }
 
     /// Whether the call is to run in the next processes.
-    fn survives(&self, key: Key) -> bool {
+    pub(super) fn survives(&self, key: Key) -> bool {
         let entry = &self.entries[key];
         let life = self.objects.get(&entry.submission.object).map(|object| &object.life);
         entry.is_awaited()
@@ -127,6 +133,17 @@ impl Table {
                 Purpose::Build => life.is_some() && entry.stage == Stage::Queued,
                 Purpose::Once | Purpose::Rebuild | Purpose::Destroy => false,
             }
+    }
+
+    /// Fails a call that was running on a lost rank, and leaves it in flight.
+    pub(super) fn serve_loss(&mut self, key: Key, cause: &Report) {
+        let submission = &self.entries[key].submission;
+        let notice = self.objects.get(&submission.object).and_then(|object| object.notice.clone());
+        match submission.purpose {
+            Purpose::Once => self.serve(key, Err(cause.clone()), notice),
+            Purpose::Destroy => self.serve(key, Ok(Vec::new()), None),
+            _ => self.serve(key, Err(cause.clone()), None),
+        }
     }
 
     /// A rank is lost. Fails at once the calls whose fate is clear; [`Self::detach`] settles the rest.
@@ -169,13 +186,7 @@ impl Table {
         for key in
             sent.into_iter().filter(|key| begun.contains(key) && !self.survives(*key)).collect::<Vec<_>>()
         {
-            let object = self.entries[key].submission.object;
-            let notice = self.objects.get(&object).and_then(|object| object.notice.clone());
-            match self.entries[key].submission.purpose {
-                Purpose::Once => self.serve(key, Err(cause.clone()), notice),
-                Purpose::Destroy => self.serve(key, Ok(Vec::new()), None),
-                _ => self.serve(key, Err(cause.clone()), None),
-            }
+            self.serve_loss(key, cause);
         }
         for key in queued.into_iter().filter(|&key| was_serving && !self.survives(key)).collect::<Vec<_>>() {
             self.fail(key, cause, false);
@@ -186,14 +197,13 @@ impl Table {
     pub fn detach(&mut self, cause: &Report) {
         self.receive_all();
         // Replies that were on the network are unknown, and so is how far those ranks got.
-        let (begun, unsure) = (self.begun(), self.routes.is_relayed());
+        let (begun, unsure) = (self.begun(), (0..self.world_size).any(|rank| self.routes.is_relayed(rank)));
+        self.loads.iter_mut().for_each(|load| load.is_down = false);
         self.routes = Routes::default();
         self.gate = Gate::Shut;
         for key in self.sent_in_order() {
             if self.survives(key) {
-                self.release(key);
-                self.entries[key].rewind();
-                self.queued.insert(self.entries[key].sequence, key);
+                self.requeue(key);
             } else {
                 self.fail(key, cause, unsure || begun.contains(&key));
             }

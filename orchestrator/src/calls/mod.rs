@@ -2,18 +2,28 @@
 //!
 //! One [`Table`] owns every pending call. Reply, timeout, drop and lost worker all settle there.
 
+mod admission;
 mod entry;
+mod flow;
+mod loans;
 mod loss;
 mod objects;
 mod queue;
 pub(crate) mod relay;
+mod replicas;
 mod routes;
+mod stragglers;
 mod table;
+mod ticket;
 mod verdict;
 
-pub(crate) use self::entry::{Limit, Part, Purpose, Settled, Submission};
+pub(crate) use self::entry::{Limit, Manner, Part, Purpose, Settled, Submission};
+pub(crate) use self::flow::Items;
+pub(crate) use self::loans::Lender;
 pub(crate) use self::loss::Aftermath;
 pub(crate) use self::objects::Blueprint;
-pub(crate) use self::queue::{Queue, Ticket};
-pub(crate) use self::routes::Routes;
+pub(crate) use self::queue::Queue;
+pub(crate) use self::routes::Route;
+pub(crate) use self::stragglers::Standing;
 pub(crate) use self::table::Table;
+pub(crate) use self::ticket::Ticket;

@@ -1,5 +1,6 @@
 //! What the driver remembers of each spawn, so that it can build it again.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -23,30 +24,25 @@ pub(crate) struct Blueprint {
 }
 
 impl Blueprint {
-    pub(super) fn create(&self, object: ObjectId, world_size: usize, purpose: Purpose) -> Submission {
+    pub(super) fn create(
+        &self,
+        object: ObjectId,
+        ranks: impl Iterator<Item = usize>,
+        purpose: Purpose,
+    ) -> Submission {
         let action = Action::Create { kind: self.kind, roles: self.roles.clone() };
-        let function = format!("{}::new", self.spec.worker.name).into();
-        Submission {
+        Submission::plain(
             object,
             action,
-            function,
+            self.spec.worker.constructor_name,
             purpose,
-            parts: Part::for_all(world_size, &self.arguments),
-            limit: None,
-        }
+            Part::for_each(ranks, &self.arguments),
+        )
     }
 
     pub(super) fn destroy(&self, object: ObjectId, world_size: usize) -> Submission {
-        let function = format!("{}::drop", self.spec.worker.name).into();
-        let parts = Part::for_all(world_size, &Payload::default());
-        Submission {
-            object,
-            action: Action::Destroy,
-            function,
-            purpose: Purpose::Destroy,
-            parts,
-            limit: None,
-        }
+        let parts = Part::for_each(0..world_size, &Payload::default());
+        Submission::plain(object, Action::Destroy, self.spec.worker.drop_name, Purpose::Destroy, parts)
     }
 }
 
@@ -57,11 +53,29 @@ impl Blueprint {
 pub(super) struct Notice {
     cause: Report,
     told: AtomicBool,
+    /// The ranks that lost their state, unless all did.
+    ranks: Option<BTreeSet<usize>>,
 }
 
 impl Notice {
     pub fn new(cause: Report) -> Arc<Self> {
-        Arc::new(Self { cause, told: AtomicBool::new(false) })
+        Arc::new(Self { cause, told: AtomicBool::new(false), ranks: None })
+    }
+
+    /// For one replica. It takes over what `earlier` still owes.
+    pub fn of_ranks(cause: Report, ranks: &[usize], earlier: Option<&Self>) -> Arc<Self> {
+        let owed = earlier
+            .filter(|earlier| earlier.is_owed())
+            .map_or(Some(BTreeSet::new()), |earlier| earlier.ranks.clone());
+        let ranks = owed.map(|owed| owed.into_iter().chain(ranks.iter().copied()).collect());
+        Arc::new(Self { cause, told: AtomicBool::new(false), ranks })
+    }
+
+    /// A call that any replica may take relies on the state of none.
+    pub fn concerns(&self, call: &Submission) -> bool {
+        self.ranks.as_ref().is_none_or(|ranks| {
+            call.manner.any.is_none() && call.parts.iter().any(|part| ranks.contains(&part.rank))
+        })
     }
 
     pub fn is_owed(&self) -> bool {
@@ -79,7 +93,8 @@ impl Notice {
     /// For a call that did not run.
     pub fn restarted(&self) -> Report {
         let message = format!(
-            "this call did not run, because the group was restarted: the rank {}",
+            "this call did not run, because {} was restarted: the rank {}",
+            if self.ranks.is_some() { "a replica" } else { "the group" },
             self.cause.message
         );
         Report { kind: ErrorKind::Restarted, message, ..self.cause.clone() }
@@ -103,24 +118,16 @@ pub(super) struct Object {
 }
 
 impl Object {
-    /// The calls that bring it back in fresh processes.
-    pub fn rebuild(&self, object: ObjectId, world_size: usize) -> impl Iterator<Item = Submission> {
+    /// The calls that bring it back on `ranks`, which ascend.
+    pub fn rebuild(&self, object: ObjectId, ranks: &[usize]) -> impl Iterator<Item = Submission> + use<> {
         let restore =
             self.blueprint.spec.checkpoint.zip(self.snapshot.as_ref()).map(|(checkpoint, (_, states))| {
-                let (name, id) = checkpoint.restore;
-                let parts = states
-                    .iter()
-                    .map(|(rank, state)| Part { rank: *rank, payload: state.clone(), answer: false })
-                    .collect();
-                Submission {
-                    object,
-                    action: Action::Invoke(id),
-                    function: name.into(),
-                    purpose: Purpose::Rebuild,
-                    parts,
-                    limit: None,
-                }
+                let ((name, id), states) =
+                    (checkpoint.restore, states.iter().filter(|(rank, _)| ranks.binary_search(rank).is_ok()));
+                let parts =
+                    states.map(|(rank, state)| Part { rank: *rank, payload: state.clone(), answer: false });
+                Submission::plain(object, Action::Invoke(id), name, Purpose::Rebuild, parts.collect())
             });
-        std::iter::once(self.blueprint.create(object, world_size, Purpose::Rebuild)).chain(restore)
+        std::iter::once(self.blueprint.create(object, ranks.iter().copied(), Purpose::Rebuild)).chain(restore)
     }
 }

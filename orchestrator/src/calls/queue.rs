@@ -1,10 +1,8 @@
-//! The table behind its lock, with the tasks that feed it and the tickets that callers hold.
+//! The table behind its lock, with the tasks that feed it.
 
 use std::io;
 use std::ops::{Deref, DerefMut};
-use std::pin::Pin;
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll};
 use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -16,10 +14,11 @@ use tokio::io::BufReader;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc};
 
-use super::entry::Outcome;
 use super::relay::Up;
+use super::routes::{Relay, Way};
 use super::table::Key;
-use super::{Blueprint, Routes, Submission, Table};
+use super::{Blueprint, Lender, Route, Submission, Table, Ticket};
+use crate::job::Timeline;
 
 struct State {
     table: Table,
@@ -57,6 +56,7 @@ impl DerefMut for Locked<'_> {
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
         let State { table, armed } = &mut *self.state;
+        table.tend_doorbells();
         if let Some(next) = table.next_alarm().filter(|next| armed.is_none_or(|armed| *next < armed)) {
             *armed = Some(next);
             self.earlier_alarm.notify_one();
@@ -70,11 +70,11 @@ impl Drop for Locked<'_> {
 
 impl Queue {
     /// `data` is the runtime that moves payloads.
-    pub fn new(group: &str, world_size: usize, data: &Handle) -> Arc<Self> {
+    pub fn new(group: &str, world_size: usize, timeline: Option<Timeline>, data: &Handle) -> Arc<Self> {
         let earlier_alarm = Arc::new(Notify::new());
         let (made, is_made) = tokio::sync::oneshot::channel();
         let queue = Arc::new(Self {
-            state: Mutex::new(State { table: Table::new(group, world_size), armed: None }),
+            state: Mutex::new(State { table: Table::new(group, world_size, timeline), armed: None }),
             _alarms: Task::spawn_on(data, ring_alarms(is_made, earlier_alarm.clone())),
             earlier_alarm,
             data: data.clone(),
@@ -88,12 +88,18 @@ impl Queue {
     }
 
     fn ticket(self: &Arc<Self>, key: Key) -> Ticket {
-        Ticket { queue: self.clone(), key: Some(key) }
+        Ticket::new(self.clone(), key)
     }
 
     pub fn submit(self: &Arc<Self>, submission: Submission) -> Ticket {
         let key = self.lock().submit(submission);
         self.ticket(key)
+    }
+
+    /// They take one stretch of the order.
+    pub fn submit_all(self: &Arc<Self>, submissions: impl Iterator<Item = Submission>) -> Vec<Ticket> {
+        let mut table = self.lock();
+        submissions.map(|submission| self.ticket(table.submit(submission))).collect()
     }
 
     pub fn build(self: &Arc<Self>, object: ObjectId, blueprint: Blueprint) -> Ticket {
@@ -107,41 +113,37 @@ impl Queue {
         Some(self.ticket(key))
     }
 
-    /// Adds a rank on this machine to `routes`. `broken` is called if its lane is damaged.
+    /// The route to a rank on this machine. `broken` is called if its lane is damaged.
     pub fn connect_lane(
         self: &Arc<Self>,
-        routes: &mut Routes,
-        rank: usize,
+        (rank, lender): (usize, Arc<dyn Lender>),
         lane: Lane,
         broken: impl FnOnce(io::Error) + Send + 'static,
-    ) -> io::Result<()> {
+    ) -> io::Result<Route> {
         let _entered = self.data.enter();
-        let (queue, doorbell) = (Arc::downgrade(self), lane.doorbell()?);
-        lane.await_bytes();
+        let (queue, doorbell) = (Arc::downgrade(self), lane.bell().listen()?);
         let pump = Task::spawn(async move {
             // A closed lane needs no report: the agent tells how the process ended.
             while doorbell.rang().await {
-                loop {
-                    match queue.upgrade().map(|queue| queue.lock().pump(rank)) {
-                        Some(Ok(false)) => tokio::task::yield_now().await,
-                        Some(Err(error)) => return broken(error),
-                        Some(Ok(true)) | None => break,
-                    }
+                while queue.upgrade().is_some_and(|queue| !queue.lock().pump(rank)) {
+                    tokio::task::yield_now().await;
                 }
             }
         });
-        routes.add_lane(rank, lane, pump);
-        Ok(())
+        Ok(Route::new(
+            rank,
+            Way::Lane { lane: Box::new(lane), on_damage: Some(Box::new(broken)), _pump: pump },
+            lender,
+        ))
     }
 
-    /// Adds the ranks of another machine to `routes`. `broken` is called when the stream ends.
+    /// The routes to the ranks of another machine. `broken` is called when the stream ends.
     pub fn connect_relay(
         self: &Arc<Self>,
-        routes: &mut Routes,
-        ranks: &[usize],
+        ranks: impl Iterator<Item = (usize, Arc<dyn Lender>)>,
         (stream, max_payload): (Connection, u64),
         broken: impl FnOnce(io::Error) + Send + 'static,
-    ) {
+    ) -> Vec<Route> {
         let queue = Arc::downgrade(self);
         let (relay, mut frames) = mpsc::unbounded_channel();
         let pump = Task::spawn_on(&self.data, async move {
@@ -149,10 +151,12 @@ impl Queue {
             let receive = async {
                 let mut reader = BufReader::with_capacity(lane::STREAM_BUFFER, reader);
                 loop {
-                    let Frame { header: Up { rank, reply }, payload } =
-                        Frame::read(&mut reader, max_payload).await?;
+                    let Frame { header, payload } = Frame::read(&mut reader, max_payload).await?;
                     let Some(queue) = queue.upgrade() else { return io::Result::Ok(()) };
-                    queue.lock().reply(rank, reply, payload);
+                    match header {
+                        Up::Reply(rank, reply) => queue.lock().hear(rank, reply, payload),
+                        Up::Halted(rank, call, begun) => queue.lock().halted(Some(rank), call, begun),
+                    }
                 }
             };
             let send = lane::write_frames(writer, futures::stream::poll_fn(|cx| frames.poll_recv(cx)));
@@ -160,7 +164,8 @@ impl Queue {
                 broken(error);
             }
         });
-        routes.add_relay(ranks, relay, pump);
+        let relay = Arc::new(Relay { frames: relay, _pump: pump });
+        ranks.map(|(rank, lender)| Route::new(rank, Way::Relay(relay.clone()), lender)).collect()
     }
 }
 
@@ -179,42 +184,6 @@ async fn ring_alarms(queue: tokio::sync::oneshot::Receiver<Weak<Queue>>, earlier
         match next {
             Some(next) => drop(tokio::time::timeout_at(next.into(), earlier.notified()).await),
             None => earlier.notified().await,
-        }
-    }
-}
-
-/// A caller's hold on its call. Dropping it abandons the call.
-pub(crate) struct Ticket {
-    queue: Arc<Queue>,
-    /// Absent once the outcome is taken.
-    key: Option<Key>,
-}
-
-impl Ticket {
-    /// Waits until the call has gone to its ranks, or has failed.
-    pub async fn admitted(&mut self) {
-        std::future::poll_fn(|cx| {
-            self.key.map_or(Poll::Ready(()), |key| self.queue.lock().poll_admitted(key, cx.waker()))
-        })
-        .await;
-    }
-}
-
-impl Future for Ticket {
-    type Output = Outcome;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Outcome> {
-        let Some(key) = self.key else { return Poll::Pending };
-        let outcome = std::task::ready!(self.queue.lock().poll_outcome(key, cx.waker()));
-        self.key = None;
-        Poll::Ready(outcome)
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        if let Some(key) = self.key {
-            self.queue.lock().abandon(key);
         }
     }
 }

@@ -1,136 +1,196 @@
 //! The way to each rank: its lane if it is on this machine, and else a stream to its node's agent.
 
 use std::io;
+use std::sync::Arc;
 
 use rankwise_worker::background::Task;
 use rankwise_worker::codec::Payload;
-use rankwise_worker::ids::CallId;
-use rankwise_worker::lane::{Frame, Lane};
-use rankwise_worker::protocol::{Reply, Request};
+use rankwise_worker::ids::{CallId, MAX_IN_FLIGHT};
+use rankwise_worker::lane::{Frame, Lane, Signal};
+use rankwise_worker::protocol::{News, Reply, Request};
 use tokio::sync::mpsc;
 
+use super::loans::{self, Lender, Loans};
 use super::relay::Down;
 use super::table::Table;
 use super::{Part, Submission};
 
-enum Route {
-    Lane(Box<Lane>),
-    /// An index into the relays.
-    Relay(usize),
+pub(super) struct Relay {
+    pub frames: mpsc::UnboundedSender<Frame<Down>>,
+    pub _pump: Task,
+}
+
+impl Relay {
+    fn tell(&self, header: Down, payload: Payload) {
+        let _ = self.frames.send(Frame { header, payload });
+    }
+}
+
+pub(super) type OnDamage = Box<dyn FnOnce(io::Error) + Send>;
+
+pub(super) enum Way {
+    Lane { lane: Box<Lane>, on_damage: Option<OnDamage>, _pump: Task },
+    Relay(Arc<Relay>),
+}
+
+pub(crate) struct Route {
+    pub(super) rank: usize,
+    way: Way,
+    lender: Arc<dyn Lender>,
+    loans: Loans,
+}
+
+impl Route {
+    pub(super) fn new(rank: usize, way: Way, lender: Arc<dyn Lender>) -> Self {
+        Self { rank, way, lender, loans: Loans::default() }
+    }
 }
 
 #[derive(Default)]
-pub(crate) struct Routes {
+pub(super) struct Routes {
     /// By rank.
     routes: Vec<Option<Route>>,
-    relays: Vec<mpsc::UnboundedSender<Frame<Down>>>,
-    /// The tasks that bring the replies in.
-    pumps: Vec<Task>,
     is_closed: bool,
 }
 
 impl Routes {
-    fn set(&mut self, rank: usize, route: Route) {
+    pub fn set(&mut self, rank: usize, route: Option<Route>) {
         if self.routes.len() <= rank {
             self.routes.resize_with(rank + 1, || None);
         }
-        self.routes[rank] = Some(route);
+        self.routes[rank] = route;
     }
 
-    pub(super) fn add_lane(&mut self, rank: usize, lane: Lane, pump: Task) {
-        self.set(rank, Route::Lane(Box::new(lane)));
-        self.pumps.push(pump);
+    fn get_mut(&mut self, rank: usize) -> Option<&mut Route> {
+        self.routes.get_mut(rank)?.as_mut()
     }
 
-    pub(super) fn add_relay(
-        &mut self,
-        ranks: &[usize],
-        relay: mpsc::UnboundedSender<Frame<Down>>,
-        pump: Task,
-    ) {
-        ranks.iter().for_each(|&rank| self.set(rank, Route::Relay(self.relays.len())));
-        self.relays.push(relay);
-        self.pumps.push(pump);
-    }
-
-    pub(super) fn is_relayed(&self) -> bool {
-        !self.relays.is_empty()
-    }
-
-    pub(super) fn lane(&mut self, rank: usize) -> Option<&mut Lane> {
-        if let Some(Some(Route::Lane(lane))) = self.routes.get_mut(rank) { Some(lane) } else { None }
-    }
-
-    fn lanes(&self) -> impl Iterator<Item = &Lane> {
-        self.routes
-            .iter()
-            .filter_map(|route| if let Some(Route::Lane(lane)) = route { Some(&**lane) } else { None })
+    pub fn is_relayed(&self, rank: usize) -> bool {
+        matches!(self.routes.get(rank), Some(Some(Route { way: Way::Relay(_), .. })))
     }
 
     /// A route that has failed takes nothing, and is reported by its pump or its agent.
-    pub(super) fn send(&mut self, call: CallId, submission: &Submission) {
+    pub fn send(&mut self, call: CallId, epoch: u64, submission: &Submission) {
+        let Submission { object, reach, .. } = *submission;
         let mut request = Request {
             call,
-            object: submission.object,
+            object,
             action: submission.action.clone(),
             answer: false,
-            is_everywhere: submission.parts.len() == self.routes.len(),
+            reach,
+            epoch,
+            claims: Vec::new(),
         };
-        let mut relayed: Vec<(usize, &Part)> = Vec::new();
+        let mut relayed: Vec<(Arc<Relay>, &Part)> = Vec::new();
         for part in &submission.parts {
-            match self.routes.get_mut(part.rank) {
-                Some(Some(Route::Lane(lane))) => {
-                    request.answer = part.answer;
-                    let _ = lane.send_and_await_room(&request, &part.payload);
+            let Some(route) = self.get_mut(part.rank) else { continue };
+            route.loans.lend(&part.payload);
+            match &mut route.way {
+                Way::Lane { lane, .. } => {
+                    (request.answer, request.claims) = (part.answer, loans::claims(&part.payload));
+                    let _ = lane.send(&request, &part.payload);
                 }
-                Some(Some(Route::Relay(relay))) => relayed.push((*relay, part)),
-                _ => {}
+                Way::Relay(relay) => relayed.push((relay.clone(), part)),
             }
         }
         // A payload that ranks share crosses the network once for each node.
-        relayed.sort_by_key(|(relay, _)| *relay);
-        for same in relayed.chunk_by(|a, b| a.0 == b.0 && a.1.payload.is_same(&b.1.payload)) {
-            let ranks = same.iter().map(|(_, part)| (part.rank, part.answer)).collect();
-            let header = Down::Call { request: request.clone(), ranks };
-            let _ = self.relays[same[0].0].send(Frame { header, payload: same[0].1.payload.clone() });
+        relayed.sort_by_key(|(relay, _)| Arc::as_ptr(relay));
+        for same in relayed.chunk_by(|a, b| Arc::ptr_eq(&a.0, &b.0) && a.1.payload.is_same(&b.1.payload)) {
+            let ((relay, first), ranks) =
+                (&same[0], same.iter().map(|(_, part)| (part.rank, part.answer)).collect());
+            let request = Request { claims: loans::claims(&first.payload), ..request.clone() };
+            relay.tell(Down::Call { request, ranks }, first.payload.clone());
         }
     }
 
-    fn tell_relays(&self, header: &Down) {
-        for relay in &self.relays {
-            let _ = relay.send(Frame { header: header.clone(), payload: Payload::default() });
+    /// What [`Lane::signal`] gives, or `None` if that has to come from another machine.
+    pub fn signal(&self, rank: usize, call: CallId, signal: Signal) -> Option<u64> {
+        match self.routes.get(rank).and_then(Option::as_ref).map(|route| &route.way) {
+            Some(Way::Lane { lane, .. }) => Some(lane.signal(call, signal)),
+            Some(Way::Relay(relay)) => {
+                relay.tell(Down::Signal(rank, call, signal), Payload::default());
+                None
+            }
+            None => Some(0),
         }
-    }
-
-    pub(super) fn cancel(&self, call: CallId) {
-        self.lanes().for_each(|lane| lane.memory().cancel(call));
-        self.tell_relays(&Down::Cancel(call));
     }
 
     /// Tells the ranks to exit.
-    pub(super) fn close(&mut self) {
-        if !std::mem::replace(&mut self.is_closed, true) {
-            self.lanes().for_each(|lane| lane.closer().close());
-            self.tell_relays(&Down::Close);
+    pub fn close(&mut self) {
+        for route in self.routes.iter().flatten().filter(|_| !self.is_closed) {
+            match &route.way {
+                Way::Lane { lane, .. } => lane.bell().close(),
+                Way::Relay(relay) => relay.tell(Down::Close(route.rank), Payload::default()),
+            }
         }
+        self.is_closed = true;
     }
 }
 
 impl Table {
-    /// Moves one turn's worth of a lane's bytes, both ways. Returns whether its doorbell can be waited for.
-    pub(super) fn pump(&mut self, rank: usize) -> io::Result<bool> {
-        for _ in 0..rankwise_worker::ids::MAX_IN_FLIGHT {
-            let Some(lane) = self.routes.lane(rank) else { return Ok(true) };
-            let Some(Frame::<Reply> { header, payload }) = lane.receive()? else { break };
-            self.reply(rank, header, payload);
+    /// Takes in one frame from a rank.
+    pub(super) fn hear(&mut self, rank: usize, Reply { news, exports }: Reply, mut payload: Payload) {
+        let Some(route) = self.routes.get_mut(rank) else { return };
+        payload.hold(exports.into_iter().filter_map(|export| route.loans.import(export, &route.lender)));
+        match news {
+            News::Done(call) => self.reply(rank, call, Ok(payload)),
+            News::Failed(call, failure) => self.reply(rank, call, Err(*failure)),
+            News::Opened(call) => self.flow(rank, call, None),
+            News::Item(call) => self.flow(rank, call, Some(payload)),
+            News::Released(id) => route.loans.release(id),
+            News::Spans(spans) => {
+                self.timeline.iter().for_each(|timeline| timeline.add(&self.group, rank, spans.clone()))
+            }
         }
-        Ok(self.routes.lane(rank).is_none_or(Lane::settle))
     }
 
-    /// Takes in the replies that are already in the lanes. A damaged lane is reported by its pump.
+    /// Takes in one turn's worth of a lane's frames. Returns whether that was all.
+    pub(super) fn receive(&mut self, rank: usize) -> bool {
+        for _ in 0..MAX_IN_FLIGHT {
+            let Some(Route { way: Way::Lane { lane, on_damage: report @ Some(_), .. }, .. }) =
+                self.routes.get_mut(rank)
+            else {
+                return true;
+            };
+            lane.flush();
+            match lane.receive() {
+                Ok(Some(Frame { header, payload })) => self.hear(rank, header, payload),
+                Ok(None) => return true,
+                Err(damage) => {
+                    report.take().into_iter().zip([damage]).for_each(|(report, damage)| report(damage))
+                }
+            }
+        }
+        false
+    }
+
+    /// As [`Self::receive`], and asks for the doorbell. Returns whether that can be waited for.
+    pub(super) fn pump(&mut self, rank: usize) -> bool {
+        self.receive(rank)
+            && match self.routes.get_mut(rank) {
+                Some(Route { way: Way::Lane { lane, on_damage: Some(_), .. }, .. }) => {
+                    lane.await_room() && (!self.is_listening || lane.await_bytes())
+                }
+                _ => true,
+            }
+    }
+
+    /// Takes in the replies that are already in the lanes.
     pub(super) fn receive_all(&mut self) {
         for rank in 0..self.world_size {
-            while self.pump(rank).is_ok_and(|is_quiet| !is_quiet) {}
+            while !self.pump(rank) {}
         }
+    }
+
+    /// A doorbell costs a system call and two wake-ups, so it is asked for only while something waits for a reply
+    /// that no caller is polling for.
+    pub(super) fn tend_doorbells(&mut self) {
+        let is_needed = std::mem::take(&mut self.has_sleeper)
+            || !self.queued.is_empty()
+            || self.gate != super::table::Gate::Open;
+        if is_needed && !std::mem::replace(&mut self.is_listening, true) {
+            self.receive_all();
+        }
+        self.is_listening &= !(self.in_flight.is_empty() && self.queued.is_empty());
     }
 }

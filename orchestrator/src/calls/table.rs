@@ -1,22 +1,23 @@
-//! The table of pending calls: order, admission, replies and deadlines.
+//! The table of pending calls: order, replies and deadlines.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::task::{Poll, Waker};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use rankwise_worker::codec::Payload;
-use rankwise_worker::error::{Report, Whereabouts, list_of};
-use rankwise_worker::ids::{CallId, MAX_IN_FLIGHT, ObjectId};
-use rankwise_worker::protocol::Reply;
+use rankwise_worker::error::{Report, Whereabouts};
+use rankwise_worker::failure::Failure;
+use rankwise_worker::ids::{CallId, ObjectId};
+use rankwise_worker::lane::Patience;
 use slab::Slab;
 
-use super::entry::{Caller, Entry, Outcome, Stage};
+use super::admission::Load;
+use super::entry::{Caller, Entry, Line, Stage};
 use super::objects::{Life, Object};
-use super::{Blueprint, Purpose, Routes, Settled, Submission, verdict};
+use super::routes::Routes;
+use super::{Blueprint, Purpose, Settled, Submission, verdict};
 use crate::ErrorKind;
-
-/// The argument bytes that may be in flight. A larger call goes alone.
-const WINDOW: u64 = 64 << 20;
+use crate::job::Timeline;
 
 /// After one rank fails, the others get this long to report, so that one error can speak for all.
 const LINGER: Duration = Duration::from_millis(200);
@@ -42,18 +43,32 @@ pub(crate) struct Table {
     pub(super) group: String,
     pub(super) world_size: usize,
     pub(super) entries: Slab<Entry>,
-    pub(super) queued: BTreeMap<u64, Key>,
+    /// By line and sequence number.
+    pub(super) queued: BTreeMap<(Line, u64), Key>,
+    pub(super) queued_weight: u64,
     /// Indexed by ticket.
     pub(super) in_flight: Slab<Key>,
-    in_flight_weight: u64,
+    pub(super) in_flight_weight: u64,
+    /// By rank.
+    pub(super) loads: Vec<Load>,
+    pub(super) last_replica: usize,
     alarms: BTreeSet<(Instant, Key)>,
     pub(super) last_sequence: u64,
     /// Calls are numbered again as they go out, since ranks rely on ids that rise, and a rebuild passes the queue.
     pub(super) sent: u64,
+    /// The latest call that the ranks are through with.
+    pub(super) last_ended: Option<CallId>,
+    /// How many replicas have come back.
+    pub(super) epoch: u64,
     pub(super) objects: BTreeMap<ObjectId, Object>,
     pub(super) gate: Gate,
     pub(super) routes: Routes,
-    pub(super) places: Vec<Whereabouts>,
+    pub(super) places: BTreeMap<usize, Whereabouts>,
+    /// Whether the lanes ring for replies, and whether they have just become needed.
+    pub(super) is_listening: bool,
+    pub(super) has_sleeper: bool,
+    pub(super) patience: Patience,
+    pub(super) timeline: Option<Timeline>,
     pub(super) losses: u64,
     /// Why no more objects can be made.
     pub(super) closed: Option<String>,
@@ -62,7 +77,7 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    pub(super) fn new(group: &str, world_size: usize) -> Self {
+    pub(super) fn new(group: &str, world_size: usize, timeline: Option<Timeline>) -> Self {
         Self {
             group: group.to_owned(),
             world_size,
@@ -76,7 +91,16 @@ impl Table {
             objects: BTreeMap::new(),
             gate: Gate::Shut,
             routes: Routes::default(),
-            places: Vec::new(),
+            places: BTreeMap::new(),
+            is_listening: false,
+            has_sleeper: false,
+            patience: Patience::default(),
+            timeline,
+            queued_weight: 0,
+            loads: vec![Load::default(); world_size],
+            last_replica: world_size - 1,
+            last_ended: None,
+            epoch: 0,
             losses: 0,
             closed: None,
             wakers: Vec::new(),
@@ -95,7 +119,9 @@ impl Table {
             (Purpose::Destroy | Purpose::Rebuild, _) => None,
             (_, None) => Some((self.stopped(), None)),
             (_, Some(Object { life: Life::Lost(cause), .. })) => Some((Report::clone(cause), None)),
-            (Purpose::Once, Some(Object { notice: Some(notice), .. })) if notice.is_owed() => {
+            (Purpose::Once, Some(Object { notice: Some(notice), .. }))
+                if notice.is_owed() && notice.concerns(&submission) =>
+            {
                 Some((notice.restarted(), Some(notice.clone())))
             }
             _ => None,
@@ -108,17 +134,13 @@ impl Table {
             return key;
         }
         self.set_alarm(key, alarm);
-        if purpose == Purpose::Rebuild || (self.queued.is_empty() && self.admits(key)) {
-            self.send(key);
-        } else {
-            self.queued.insert(self.last_sequence, key);
-        }
+        self.offer(key);
         key
     }
 
     /// Registers an object, and queues its constructor.
     pub(super) fn build(&mut self, object: ObjectId, blueprint: Blueprint) -> Key {
-        let submission = blueprint.create(object, self.world_size, Purpose::Build);
+        let submission = blueprint.create(object, 0..self.world_size, Purpose::Build);
         if self.closed.is_none() {
             self.objects
                 .insert(object, Object { blueprint, life: Life::Building, snapshot: None, notice: None });
@@ -129,89 +151,83 @@ impl Table {
     /// Forgets an object, and queues its drop behind the calls that it already has.
     pub(super) fn destroy(&mut self, id: ObjectId) -> Option<Key> {
         let object = self.objects.remove(&id).filter(|object| !matches!(object.life, Life::Lost(_)))?;
+        for key in self.sent_in_order() {
+            if self.entries[key].submission.object == id && self.entries[key].is_open_ended() {
+                self.cancel(key);
+            }
+        }
         Some(self.submit(object.blueprint.destroy(id, self.world_size)))
     }
 
-    fn admits(&self, key: Key) -> bool {
-        let entry = &self.entries[key];
-        let open =
-            self.gate == Gate::Open || matches!(self.gate, Gate::Draining(last) if entry.sequence <= last);
-        let fits = self.in_flight.len() < MAX_IN_FLIGHT
-            && (entry.weight == 0 || self.in_flight_weight + entry.weight <= WINDOW);
-        open && (fits || self.in_flight.is_empty())
+    pub(super) fn key_of(&self, call: CallId) -> Option<Key> {
+        self.in_flight.get(call.ticket()).copied().filter(|&key| self.entries[key].stage == Stage::Sent(call))
     }
 
-    /// Sends what is queued, in order, for as long as there is room.
-    pub(super) fn admit(&mut self) {
-        while let Some((_, &key)) = self.queued.first_key_value().filter(|(_, key)| self.admits(**key)) {
-            self.queued.pop_first();
-            self.send(key);
-        }
-        // Only now may a rank exit: one that leaves early can strand a peer inside a collective.
-        if matches!(self.gate, Gate::Draining(_)) && self.in_flight.is_empty() {
-            self.routes.close();
-        }
-    }
-
-    fn send(&mut self, key: Key) {
-        let entry = &mut self.entries[key];
-        self.sent += 1;
-        let call = CallId::new(self.sent, self.in_flight.insert(key));
-        self.in_flight_weight += entry.weight;
-        entry.stage = Stage::Sent(call);
-        self.routes.send(call, &entry.submission);
-        if entry.submission.purpose != Purpose::Retry {
-            entry.submission.parts.iter_mut().for_each(|part| part.payload = Payload::default());
-        }
-        if let Caller::Waiting(waker) = &mut entry.caller {
-            self.wakers.extend(waker.take());
-        }
+    pub(super) fn sent_in_order(&self) -> Vec<Key> {
+        let mut keys: Vec<Key> = self.in_flight.iter().map(|(_, &key)| key).collect();
+        keys.sort_by_key(|&key| self.entries[key].stage);
+        keys
     }
 
     /// Takes a call off the ranks' hands. The entry goes too, unless its caller still wants the outcome.
     pub(super) fn release(&mut self, key: Key) {
         let entry = &mut self.entries[key];
         match std::mem::replace(&mut entry.stage, Stage::Over) {
-            Stage::Queued => drop(self.queued.remove(&entry.sequence)),
+            Stage::Queued => self.dequeue(key),
             Stage::Sent(call) => {
                 self.in_flight.remove(call.ticket());
                 self.in_flight_weight -= entry.weight;
+                self.last_ended = self.last_ended.max(Some(call));
+                entry.ranks(false).for_each(|rank| self.loads[rank].remove(entry.submission.line()));
             }
             Stage::Over => {}
         }
-        if matches!(entry.caller, Caller::Gone) {
+        if matches!(self.entries[key].caller, Caller::Gone) {
             self.entries.remove(key);
         }
     }
 
-    /// Notes a rank's reply. One that matches no call is ignored.
-    pub(super) fn reply(&mut self, rank: usize, Reply { call, failure }: Reply, result: Payload) {
-        let Some(&key) = self.in_flight.get(call.ticket()) else { return };
+    /// Puts a call that has been sent back in its place in the queue.
+    pub(super) fn requeue(&mut self, key: Key) {
+        self.release(key);
+        self.entries[key].rewind();
+        self.enqueue(key);
+    }
+
+    /// Notes that a rank has ended a call. A reply that matches no call is ignored.
+    pub(super) fn reply(&mut self, rank: usize, call: CallId, result: Result<Payload, Failure>) {
+        let Some(key) = self.key_of(call) else { return };
         let entry = &mut self.entries[key];
-        let Ok(part) = entry.submission.parts.binary_search_by_key(&rank, |part| part.rank) else { return };
-        if entry.stage != Stage::Sent(call) || entry.replies[part].is_some() {
-            return;
-        }
+        let Some(part) = entry.part_of(rank).filter(|&part| entry.replies[part].is_none()) else { return };
+        let (result, failure) =
+            result.map_or_else(|failure| (Payload::default(), Some(failure)), |result| (result, None));
         entry.replies[part] = Some(if entry.is_awaited() { result } else { Payload::default() });
         entry.outstanding -= 1;
+        self.loads[rank].remove(entry.submission.line());
         let linger = failure
             .as_ref()
             .map(|failure| if failure.kind == ErrorKind::Collective { ECHO_LINGER } else { LINGER });
-        entry.failures.extend(failure.map(|failure| (rank, *failure)));
+        entry.failures.extend(failure.map(|failure| (rank, failure)));
         if self.gate == Gate::Interrupted {
             return;
         }
-        if entry.outstanding == 0 {
+        if entry.outstanding > 0 {
+            entry.first_reply.get_or_insert_with(Instant::now);
+            if let Some(linger) = linger.filter(|_| entry.is_awaited() && !entry.is_spoilt) {
+                let end = Instant::now() + linger;
+                let alarm = entry.alarm.map_or(end, |alarm| alarm.min(end));
+                self.set_alarm(key, Some(alarm));
+            }
+            if self.entries[key].flow.is_some() && self.entries[key].submission.parts[part].answer {
+                self.unleash(key, call);
+            }
+        } else if entry.is_spoilt && entry.is_awaited() {
+            self.requeue(key);
+        } else {
             self.conclude(key);
             self.release(key);
-            return self.admit();
         }
-        entry.first_reply.get_or_insert_with(Instant::now);
-        if let Some(linger) = linger.filter(|_| entry.is_awaited()) {
-            let end = Instant::now() + linger;
-            let alarm = entry.alarm.map_or(end, |alarm| alarm.min(end));
-            self.set_alarm(key, Some(alarm));
-        }
+        self.admit();
     }
 
     /// Serves a call by the replies that it has.
@@ -226,7 +242,8 @@ impl Table {
             object.life = Life::Live;
         }
         let replies = entry.submission.parts.iter().zip(&mut entry.replies).filter(|(part, _)| part.answer);
-        let results = replies.filter_map(|(part, reply)| Some((part.rank, reply.take()?))).collect();
+        let results =
+            replies.filter_map(|(part, reply)| Some((part.rank, std::mem::take(reply.as_mut()?)))).collect();
         self.serve(key, Ok(results), None);
     }
 
@@ -246,7 +263,7 @@ impl Table {
         let outcome = outcome.map_err(|mut report| {
             report.group = Some(self.group.clone());
             report.function = Some(entry.submission.function.to_string());
-            report.place = report.place.or_else(|| self.places.get(report.rank?).cloned());
+            report.place = report.place.or_else(|| self.places.get(&report.rank?).cloned());
             Box::new(report)
         });
         entry.caller = Caller::Served(outcome, notice);
@@ -257,8 +274,11 @@ impl Table {
     fn withdraw(&mut self, key: Key) {
         let entry = &self.entries[key];
         match entry.stage {
-            Stage::Sent(call) if entry.outstanding > 0 => self.routes.cancel(call),
-            Stage::Sent(_) => {}
+            Stage::Sent(_) if entry.outstanding == 0 => {}
+            Stage::Sent(_) => {
+                self.has_sleeper = true;
+                self.cancel(key);
+            }
             Stage::Queued | Stage::Over => self.release(key),
         }
     }
@@ -276,6 +296,9 @@ impl Table {
 
     /// Settles the calls whose time has come.
     pub(super) fn ring_alarms(&mut self, now: Instant) {
+        if self.next_alarm().is_some_and(|alarm| alarm <= now) {
+            self.receive_all();
+        }
         while let Some(&(_, key)) = self.alarms.first().filter(|(at, _)| *at <= now) {
             let entry = &self.entries[key];
             let ahead = self.oldest_in_flight().filter(|oldest| oldest.sequence < entry.sequence);
@@ -292,64 +315,26 @@ impl Table {
         self.in_flight.iter().map(|(_, &key)| &self.entries[key]).min_by_key(|entry| entry.sequence)
     }
 
-    /// A warning, if a call has waited on some of its ranks for `patience`, or twice as long again.
-    pub fn straggler_warning(&mut self, now: Instant, patience: Duration) -> Option<String> {
-        let partly_answered =
-            self.in_flight.iter().map(|(_, &key)| key).filter(|&key| self.entries[key].first_reply.is_some());
-        let key = partly_answered.min_by_key(|&key| self.entries[key].sequence)?;
-        let entry = &mut self.entries[key];
-        let waited = now.checked_duration_since(entry.first_reply?)?;
-        if waited < patience.saturating_mul(2_u32.saturating_pow(entry.warnings)) {
+    /// Takes the outcome if there is one, after which `key` is void.
+    pub(super) fn take_outcome(&mut self, key: Key) -> Option<super::entry::Outcome> {
+        let entry =
+            Some(&mut self.entries[key]).filter(|entry| matches!(entry.caller, Caller::Served(..)))?;
+        let Caller::Served(outcome, notice) = std::mem::replace(&mut entry.caller, Caller::Gone) else {
             return None;
+        };
+        notice.inspect(|notice| notice.mark_told());
+        if entry.stage == Stage::Over {
+            self.entries.remove(key);
         }
-        entry.warnings += 1;
-        let late = list_of("rank", entry.ranks(false));
-        let message = format!(
-            "has waited {} for {late}; {} answered",
-            verdict::roughly(waited),
-            list_of("rank", entry.ranks(true))
-        );
-        let mut report = Report::new(ErrorKind::Timeout, format!("the call {message}")).in_group(&self.group);
-        report.rank = entry.ranks(false).next();
-        report.place = report.rank.and_then(|rank| self.places.get(rank).cloned());
-        Some(report.in_function(&entry.submission.function).to_string())
-    }
-
-    /// Whether the call has left the queue.
-    pub(super) fn poll_admitted(&mut self, key: Key, waker: &Waker) -> Poll<()> {
-        let entry = &mut self.entries[key];
-        match &mut entry.caller {
-            Caller::Waiting(slot) if entry.stage == Stage::Queued => {
-                *slot = Some(waker.clone());
-                Poll::Pending
-            }
-            _ => Poll::Ready(()),
-        }
-    }
-
-    /// Takes the outcome, after which `key` is void.
-    pub(super) fn poll_outcome(&mut self, key: Key, waker: &Waker) -> Poll<Outcome> {
-        let entry = &mut self.entries[key];
-        match std::mem::replace(&mut entry.caller, Caller::Gone) {
-            Caller::Served(outcome, notice) => {
-                notice.inspect(|notice| notice.mark_told());
-                if entry.stage == Stage::Over {
-                    self.entries.remove(key);
-                }
-                Poll::Ready(outcome)
-            }
-            Caller::Waiting(_) | Caller::Gone => {
-                entry.caller = Caller::Waiting(Some(waker.clone()));
-                Poll::Pending
-            }
-        }
+        Some(outcome)
     }
 
     /// The caller no longer wants the outcome, after which `key` is void.
     pub(super) fn abandon(&mut self, key: Key) {
         self.set_alarm(key, None);
         let entry = &mut self.entries[key];
-        entry.caller = Caller::Gone;
+        (entry.caller, self.has_sleeper) = (Caller::Gone, true);
+        entry.flow.iter_mut().for_each(|flow| flow.items.clear());
         // A drop runs whether or not anyone waits for it.
         if entry.submission.purpose != Purpose::Destroy || entry.stage == Stage::Over {
             self.withdraw(key);

@@ -31,7 +31,7 @@ pub(super) fn head(HeadOptions { listen }: HeadOptions) -> Result<i32, Error> {
     let liveness = Settings::from_environment()?.liveness_timeout;
     let serve = async move {
         let mut endings = Endings::listen().map_err(system)?;
-        let outpost = Outpost::start(Purpose::Standing, Some(listen.clone()), liveness).await?;
+        let outpost = Outpost::start(Purpose::Standing, Some(listen.clone()), liveness, None).await?;
         let address =
             HostPort { port: outpost.head.bound.map_or(listen.port, |bound| bound.port()), ..listen };
         print(|out| writeln!(out, "listening on {address}"))?;

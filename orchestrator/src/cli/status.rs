@@ -1,46 +1,105 @@
 //! `rankwise status`.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use rankwise_worker::background::CONTROL;
-use rankwise_worker::error::error;
 
+use super::overview::Heads;
 use super::{print, print_json, system, table};
-use crate::config::Settings;
-use crate::head::HeadClient;
-use crate::head::protocol::{FromHead, HeadAddress, HostPort, JobView, NodeView, Overview, ToHead};
-use crate::site::token;
-use crate::{Error, ErrorKind};
+use crate::Error;
+use crate::head::protocol::{JobView, NodeView, Overview};
+use crate::status::{RankState, RankView};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// The head's address
-    #[arg(long, env = "RANKWISE_HEAD", value_name = "HOST:PORT")]
-    head: HostPort,
+    #[command(flatten)]
+    heads: Heads,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-pub(super) fn run(Options { head, json }: Options) -> Result<(), Error> {
-    let (token, liveness) = (token::load()?, Settings::from_environment()?.liveness_timeout);
-    let ask = async move {
-        let (sender, mut inbox) =
-            HeadClient::link(&HeadAddress::Remote(head.clone()), Some(&token), liveness).await?;
-        sender.send(&ToHead::Describe);
-        loop {
-            let message = inbox
-                .recv()
-                .await
-                .map_err(|closed| error(ErrorKind::Network, format!("the head at {head} {closed}")))?;
-            if let FromHead::Overview(overview) = message {
-                return Ok::<_, Error>(overview);
-            }
-        }
+pub(super) fn run(Options { heads, json }: Options) -> Result<(), Error> {
+    let (overview, silent) = CONTROL.wait(async move { heads.overview(false).await }).map_err(system)??;
+    if silent > 0 {
+        let _ = writeln!(
+            io::stderr(),
+            "warning: {silent} of the drivers on this machine did not answer; they may be suspended"
+        );
+    }
+    match (json, overview.nodes.is_empty() && overview.jobs.is_empty()) {
+        (true, _) => print_json(&overview),
+        (false, true) => print(|out| {
+            writeln!(
+                out,
+                "none of your jobs has its head on this machine; for one elsewhere, add `--head HOST:PORT`"
+            )
+        }),
+        (false, false) => print(|out| write(out, &overview)),
+    }
+}
+
+fn roughly(seconds: f64) -> String {
+    match seconds {
+        ..60.0 => format!("{seconds:.1}s"),
+        _ => humantime::format_duration(Duration::from_secs(seconds as u64)).to_string(),
+    }
+}
+
+/// What a rank is doing, in words.
+fn doing(rank: &RankView) -> String {
+    let function =
+        rank.function.iter().map(|function| format!("{} for {}", function.name, roughly(function.seconds)));
+    let collective = rank.collective.iter().map(|wait| {
+        let group = if wait.group == rank.group { String::new() } else { format!(" of `{}`", wait.group) };
+        format!("waiting {} for rank {}{group} in {}", roughly(wait.seconds), wait.rank, wait.name)
+    });
+    function.chain(collective).collect::<Vec<_>>().join(", ")
+}
+
+fn write_ranks(out: &mut dyn Write, job: &JobView) -> io::Result<()> {
+    let is_suspect = |rank: &RankView| matches!(rank.state, RankState::Straggling | RankState::Unresponsive);
+    let row = |rank: &RankView| {
+        [
+            rank.group.clone(),
+            rank.rank.to_string(),
+            rank.node.clone(),
+            rank.devices.join(","),
+            rank.pid.map(|pid| pid.to_string()).unwrap_or_default(),
+            if is_suspect(rank) { rank.state.word().to_uppercase() } else { rank.state.word() },
+            rank.restarts.to_string(),
+            rank.memory.map(|bytes| ByteSize(bytes).to_string()).unwrap_or_default(),
+            rank.queue.to_string(),
+            doing(rank),
+        ]
     };
-    let overview = CONTROL.wait(ask).map_err(system)??;
-    if json { print_json(&overview) } else { print(|out| write(out, &overview)) }
+    writeln!(out, "\n{}:", table::harmless(&job.name))?;
+    table::write(
+        out,
+        ["GROUP", "RANK", "NODE", "DEVICES", "PID", "STATE", "RESTARTS", "MEMORY", "QUEUE", "DOING"],
+        job.ranks.iter().map(row),
+    )?;
+    for rank in job.ranks.iter().filter(|rank| is_suspect(rank)) {
+        let deed = match (rank.state, rank.awaited) {
+            (RankState::Straggling, Some(seconds)) => {
+                format!("has kept the others waiting for {}", roughly(seconds))
+            }
+            _ => "does not answer".to_owned(),
+        };
+        writeln!(
+            out,
+            "{}",
+            table::harmless(&format!(
+                "=> rank {} of group `{}`, on {}, {deed}",
+                rank.rank, rank.group, rank.node
+            ))
+        )?;
+    }
+    job.failures.last().map_or(Ok(()), |last| {
+        writeln!(out, "last failure: {}", table::harmless(last.report.lines().next().unwrap_or_default()))
+    })
 }
 
 fn write(out: &mut dyn Write, Overview { nodes, jobs }: &Overview) -> io::Result<()> {
@@ -92,5 +151,6 @@ fn write(out: &mut dyn Write, Overview { nodes, jobs }: &Overview) -> io::Result
         [job.name.clone(), groups.join(", "), state]
     };
     writeln!(out)?;
-    table::write(out, ["JOB", "GROUPS", "STATE"], jobs.iter().map(job))
+    table::write(out, ["JOB", "GROUPS", "STATE"], jobs.iter().map(job))?;
+    jobs.iter().filter(|job| !job.ranks.is_empty()).try_for_each(|job| write_ranks(out, job))
 }

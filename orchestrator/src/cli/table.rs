@@ -2,14 +2,18 @@
 
 use std::io::{self, Write};
 
-/// An empty cell shows as a dash, and control characters never reach the terminal.
+/// Control characters never reach the terminal.
+pub(super) fn harmless(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+/// An empty cell shows as a dash.
 pub(super) fn write<const N: usize>(
     out: &mut dyn Write,
     headings: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> io::Result<()> {
-    let clean =
-        |cell: String| if cell.is_empty() { "-".to_owned() } else { cell.replace(char::is_control, " ") };
+    let clean = |cell: String| if cell.is_empty() { "-".to_owned() } else { harmless(&cell) };
     let rows: Vec<[String; N]> =
         std::iter::once(headings.map(str::to_owned)).chain(rows).map(|row| row.map(clean)).collect();
     let widths: [usize; N] =

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::group::Word;
 use super::tree::{Node, Shape};
-use super::{Config, Device, GroupSpec, Strategy, Visibility, read};
+use super::{Config, Device, GroupSpec, Restart, Strategy, Visibility, read};
 use crate::Error;
 
 /// A mapping in which a later value replaces an earlier one.
@@ -123,6 +123,11 @@ impl GroupConfig {
         self.set("max_restarts", text(count))
     }
 
+    /// Which ranks are restarted when one is lost.
+    pub fn restart(self, scope: Restart) -> Self {
+        self.set("restart", text(scope.word()))
+    }
+
     /// Adds a variable for the group's ranks.
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.set(name, text(value));
@@ -232,6 +237,11 @@ impl ConfigBuilder {
     /// How many finished runs keep their folders.
     pub fn keep_runs(self, count: usize) -> Self {
         self.setting("keep_runs", count)
+    }
+
+    /// The file that gets a Chrome trace of every call and collective.
+    pub fn timeline(self, file: impl AsRef<Path>) -> Self {
+        self.setting("timeline", file.as_ref().display())
     }
 
     /// Checks the config.

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use rankwise_worker::comm::mesh::Mesh;
+use rankwise_worker::comm::mesh::{Axis, Mesh};
 use serde::{Deserialize, Serialize};
 
 use super::{Ranks, Variables};
+
+pub(super) const REPLICA_AXIS: &str = "dp";
 
 /// What a group's ranks compute on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -45,6 +47,17 @@ pub enum Visibility {
     Group,
 }
 
+/// Which ranks are restarted when one is lost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Restart {
+    /// All of its group.
+    #[default]
+    Group,
+    /// Those that share its coordinate on the mesh axis `dp`, or with no mesh, that rank alone.
+    Replica,
+}
+
 /// A choice that the config spells as a word.
 pub(super) trait Word: Copy + PartialEq + 'static {
     const WORDS: &[(&str, Self)];
@@ -65,6 +78,10 @@ impl Word for Strategy {
         ("strict_pack", Self::StrictPack),
         ("strict_spread", Self::StrictSpread),
     ];
+}
+
+impl Word for Restart {
+    const WORDS: &[(&str, Self)] = &[("group", Self::Group), ("replica", Self::Replica)];
 }
 
 impl Word for Visibility {
@@ -160,6 +177,7 @@ pub(crate) struct GroupSpec {
     pub visibility: Visibility,
     pub mesh: Mesh,
     pub max_restarts: usize,
+    pub restart: Restart,
     pub env: Variables,
 }
 
@@ -171,12 +189,23 @@ impl GroupSpec {
             visibility: Visibility::Own,
             mesh: Mesh::default(),
             max_restarts: 0,
+            restart: Restart::Group,
             env: Variables::new(),
         }
     }
 
     pub(super) fn serving_every_role(ranks: usize) -> Self {
         Self::new(Demand::new("default", Device::Cpu, Ranks::Count(ranks)), Roles::Every)
+    }
+
+    /// Ranks with one coordinate along this are restarted together.
+    pub fn replicas(&self) -> Axis {
+        let size = if self.restart == Restart::Replica { self.demand.world_size() } else { 1 };
+        self.mesh.axis(REPLICA_AXIS).ok().filter(|_| self.restart == Restart::Replica).unwrap_or(Axis {
+            index: 0,
+            size,
+            stride: 1,
+        })
     }
 
     pub fn name(&self) -> &str {

@@ -14,7 +14,7 @@ use std::path::Path;
 
 pub use self::builder::{ConfigBuilder, GroupConfig};
 pub(crate) use self::group::{Demand, GroupSpec, Labels, Millicores, Roles};
-pub use self::group::{Device, Strategy, Visibility};
+pub use self::group::{Device, Restart, Strategy, Visibility};
 pub(crate) use self::ranks::{MAX_RANKS, Ranks};
 #[cfg(feature = "cli")]
 pub(crate) use self::settings::KEYS as SETTING_KEYS;

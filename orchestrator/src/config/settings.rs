@@ -26,6 +26,7 @@ pub(crate) const KEYS: &[&str] = &[
     "log_dir",
     "max_log_size",
     "keep_runs",
+    "timeline",
 ];
 
 /// Keeps every deadline far from the end of the clock.
@@ -51,6 +52,8 @@ pub(crate) struct Settings {
     pub max_log_size: u64,
     #[serde(deserialize_with = "whole_number")]
     pub keep_runs: u64,
+    #[serde(deserialize_with = "file")]
+    pub timeline: Option<PathBuf>,
 }
 
 impl Default for Settings {
@@ -65,6 +68,7 @@ impl Default for Settings {
             log_dir: None,
             max_log_size: 64 << 20,
             keep_runs: 20,
+            timeline: None,
         }
     }
 }
@@ -114,6 +118,18 @@ fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
 fn period<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
     let period = Some(duration(from)?).filter(|period| *period >= Duration::from_millis(10));
     period.ok_or_else(|| D::Error::custom("write `10ms` or more"))
+}
+
+/// A switch is the likeliest slip here, and must not become a file's name.
+fn file<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
+    let text = String::deserialize(from)?;
+    match text.trim().to_lowercase().as_str() {
+        "" | "0" | "false" | "no" | "off" => Ok(None),
+        "1" | "true" | "yes" | "on" => {
+            Err(D::Error::custom("write the name of the file to make, like `trace.json`"))
+        }
+        _ => Ok(Some(text.into())),
+    }
 }
 
 pub(super) const SIZE_FIX: &str = "write a size above 0, like `512KiB` or `4GiB`";

@@ -99,8 +99,40 @@ pub(crate) enum Dealt {
     },
 }
 
+/// Among how many ranks, or replicas, the arguments are shared.
+#[derive(Clone, Copy)]
+pub(crate) enum Dealing {
+    /// One part for each.
+    Parts(usize),
+    /// Many chunks, of this size if that is given.
+    Chunks(usize, Option<usize>),
+}
+
+/// A chunk is this fraction of one rank's share of what is left. So a stretch of slow items is spread over all
+/// ranks wherever it lies, and the last chunks, which decide how evenly the ranks end, are single items.
+const CHUNKS_PER_SHARE: usize = 32;
+
+impl Dealing {
+    /// The number of items in each part. There is at least one part.
+    fn sizes(self, count: usize) -> Vec<usize> {
+        let (ranks, size) = match self {
+            Self::Parts(ranks) => {
+                return (0..ranks).map(|rank| count / ranks + usize::from(rank < count % ranks)).collect();
+            }
+            Self::Chunks(ranks, size) => (ranks, size),
+        };
+        let (mut left, mut sizes) = (count, Vec::new());
+        while left > 0 || sizes.is_empty() {
+            let size = size.unwrap_or(left.div_ceil(ranks * CHUNKS_PER_SHARE)).min(left);
+            sizes.push(size);
+            left -= size;
+        }
+        sizes
+    }
+}
+
 /// The arguments of one call.
-pub struct Arguments(Box<dyn FnOnce(usize) -> Result<Dealt, Unsendable> + Send>);
+pub struct Arguments(Box<dyn FnOnce(Dealing) -> Result<Dealt, Unsendable> + Send>);
 
 impl Arguments {
     pub(crate) fn none() -> Self {
@@ -118,7 +150,7 @@ impl Arguments {
         dispatch: fn(usize, usize, &A) -> A,
         pack: fn(A) -> Result<Payload, Unsendable>,
     ) -> Self {
-        Self(Box::new(move |ranks| {
+        Self(Box::new(move |(Dealing::Parts(ranks) | Dealing::Chunks(ranks, _))| {
             let payloads =
                 (0..ranks).map(|rank| pack(dispatch(ranks, rank, &arguments))).collect::<Result<_, _>>()?;
             Ok(Dealt::Each { payloads, sizes: None })
@@ -127,14 +159,14 @@ impl Arguments {
 
     /// Cut into contiguous parts.
     pub fn sliced(_: impl CutsSomething, columns: Vec<Box<dyn Column>>) -> Self {
-        Self(Box::new(move |ranks| {
+        Self(Box::new(move |dealing| {
             let measures = columns.iter().map(|column| column.measure()).collect::<Result<Vec<_>, _>>();
             let count = measures.and_then(common_count).map_err(|cause| {
                 Unsendable(format!(
                     "{cause}; give them equal lengths, or mark one `#[whole]` to send it to every rank"
                 ))
             })?;
-            let sizes = part_sizes(count.unwrap_or(0), ranks);
+            let sizes = dealing.sizes(count.unwrap_or(0));
             let mut encoders: Vec<Encoder> = sizes.iter().map(|_| Encoder::default()).collect();
             columns.into_iter().try_for_each(|column| column.deal(&sizes, &mut encoders))?;
             Ok(Dealt::Each {
@@ -144,12 +176,7 @@ impl Arguments {
         }))
     }
 
-    pub(crate) fn deal(self, ranks: usize) -> Result<Dealt, Unsendable> {
-        self.0(ranks)
+    pub(crate) fn deal(self, dealing: Dealing) -> Result<Dealt, Unsendable> {
+        self.0(dealing)
     }
-}
-
-/// The first `count % ranks` ranks get one item more.
-fn part_sizes(count: usize, ranks: usize) -> Vec<usize> {
-    (0..ranks).map(|rank| count / ranks + usize::from(rank < count % ranks)).collect()
 }

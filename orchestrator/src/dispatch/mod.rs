@@ -4,5 +4,6 @@ pub mod arguments;
 pub mod collect;
 pub mod columns;
 pub mod probe;
+pub mod reading;
 pub mod send;
 pub mod spec;

@@ -1,147 +1,192 @@
-//! What the generated methods call: from typed arguments to a submission, and from replies to a result.
+//! What the generated methods call: from typed arguments to submissions.
 
 use std::sync::Arc;
 
-use rankwise_worker::codec::Decoder;
+use rankwise_worker::codec::Payload;
+use rankwise_worker::comm::mesh::Axis;
 use rankwise_worker::error::Report;
 use rankwise_worker::failure::Failure;
 use rankwise_worker::ids::ObjectId;
-use rankwise_worker::protocol::Action;
-use rankwise_worker::registry::Wire;
+use rankwise_worker::protocol::{Action, Reach};
+use rankwise_worker::remote::Hold;
 
-use super::arguments::{Arguments, Dealt};
-use super::collect::{Answers, Collected};
+use super::arguments::{Arguments, Dealing, Dealt};
+use super::reading::{Origin, Reading, Sent};
 use super::spec::{Audience, FunctionSpec, WorkerSpec};
 use crate::call::{Flight, Launched, Options};
-use crate::calls::{Limit, Part, Purpose, Settled, Submission};
+use crate::calls::{Limit, Manner, Part, Purpose, Submission};
 use crate::group::Transient;
 use crate::supervisor::DeviceGroup;
 use crate::{Call, Cluster, Error, ErrorKind, Group};
 
-/// Each rank's share of the arguments, and its number of items if they were sliced.
-type Shares = (Vec<Part>, Option<Vec<usize>>);
+/// Each share of the arguments, and its number of items if they were sliced.
+type Shares = (Vec<Payload>, Option<Vec<usize>>);
 
+/// `rank_of` tells which rank a share is for, if that is settled.
 pub(crate) fn deal(
     group: &DeviceGroup,
     arguments: Arguments,
-    ranks: std::ops::Range<usize>,
+    dealing: Dealing,
+    rank_of: impl Fn(usize) -> Option<usize>,
 ) -> Result<Shares, Box<Report>> {
-    let part = |(rank, payload)| Part { rank, payload, answer: true };
-    let (parts, sizes): (Vec<Part>, _) =
-        match arguments.deal(ranks.len()).map_err(|fault| Report::new(ErrorKind::Argument, fault.0))? {
-            Dealt::Same(payload) => (ranks.zip(std::iter::repeat(payload)).map(part).collect(), None),
-            Dealt::Each { payloads, sizes } => (ranks.zip(payloads).map(part).collect(), sizes),
+    let (Dealing::Parts(count) | Dealing::Chunks(count, _)) = dealing;
+    let (shares, sizes) =
+        match arguments.deal(dealing).map_err(|fault| Report::new(ErrorKind::Argument, fault.0))? {
+            Dealt::Same(payload) => (vec![payload; count], None),
+            Dealt::Each { payloads, sizes } => (payloads, sizes),
         };
-    match parts.iter().find(|part| part.payload.size() > group.max_message) {
-        Some(part) => {
-            let Failure { kind, message, .. } =
-                Failure::too_large("the arguments take", part.payload.size(), group.max_message);
-            Err(Box::new(Report::new(kind, message).on_rank(part.rank)))
-        }
-        None => Ok((parts, sizes)),
+    if let Some(at) = shares.iter().position(|share| share.size() > group.max_message) {
+        let Failure { kind, message, .. } =
+            Failure::too_large("the arguments take", shares[at].size(), group.max_message);
+        return Err(Box::new(Report { rank: rank_of(at), ..Report::new(kind, message) }));
     }
+    let refusal = |hold: &Arc<Hold>| match &**hold {
+        Hold::Far(claim, keeper) => keeper.is_orphaned().then(|| claim.owner.loss("whose process has ended")),
+        Hold::Own(..) => Some(Report::new(
+            ErrorKind::Argument,
+            "a `Remote` that was made in the driver cannot be sent; make it in a worker, or pass the value",
+        )),
+    };
+    let refusal = shares.iter().flat_map(Payload::holds).find_map(refusal);
+    refusal.map_or(Ok((shares, sizes)), |refusal| Err(Box::new(refusal)))
 }
 
-/// The typed parts of one call.
-struct Typed<R, T> {
-    spec: &'static FunctionSpec,
-    arguments: Arguments,
-    result: Wire<R>,
-    collect: fn(Answers<R>) -> Collected<T>,
+/// Which ranks get a call's shares.
+struct Seating {
+    /// Each place along it is one taker: a replica with `over`, and else a rank.
+    axis: Axis,
+    world_size: usize,
+    is_mesh_axis: bool,
+    /// The first taker's place, and how many there are.
+    first: usize,
+    takers: usize,
 }
 
-impl<R: 'static, T: 'static> Typed<R, T> {
-    fn send(self, group: Arc<DeviceGroup>, object: ObjectId, options: Options) -> Result<Flight<T>, Error> {
-        let Self { spec, arguments, result, collect } = self;
-        let limit = options.timeout.and_then(Limit::starting_now);
-        let home = group.clone();
-        let blame =
-            move |report: Report| Error::from(report.in_group(home.spec.name()).in_function(spec.name));
+impl Seating {
+    fn new(group: &DeviceGroup, spec: &FunctionSpec, rank: Option<usize>) -> Result<Self, Box<Report>> {
         let world_size = group.world_size();
-        let ranks = match (options.rank, spec.audience) {
-            (Some(rank), _) if rank >= world_size => {
-                return Err(blame(Report::new(
-                    ErrorKind::Argument,
-                    format!("there is no rank {rank}; the last is {}", world_size - 1),
-                )));
-            }
-            (Some(rank), _) => rank..rank + 1,
-            (None, Audience::FirstRuns) => 0..1,
-            (None, _) => 0..world_size,
-        };
-        let axis =
-            spec.over.filter(|_| options.rank.is_none()).map(|name| group.spec.mesh.axis(name)).transpose();
-        let axis = axis.map_err(|fault| blame(Report::new(ErrorKind::Config, fault)))?;
-        let (mut parts, mut sizes) = deal(&group, arguments, axis.map_or(ranks, |axis| 0..axis.size))
-            .map_err(|report| blame(*report))?;
-        if let Some(sizes) = sizes.as_mut().filter(|_| spec.skip_empty) {
-            // Empty parts come last.
-            sizes.truncate(sizes.partition_point(|&size| size > 0).max(1));
-            parts.truncate(sizes.len());
+        if let Some(rank) = rank.filter(|rank| *rank >= world_size) {
+            return Err(Report::new(
+                ErrorKind::Argument,
+                format!("there is no rank {rank}; the last is {}", world_size - 1),
+            )
+            .into());
         }
-        parts.iter_mut().skip(1).for_each(|part| part.answer = spec.audience == Audience::All);
-        if let Some(axis) = axis {
-            let share = |rank| {
-                parts.get(axis.coordinate(rank)).map(|part| Part {
-                    rank,
-                    payload: part.payload.clone(),
-                    answer: part.answer && axis.origin(rank) == 0,
-                })
-            };
-            parts = (0..world_size).filter_map(share).collect();
-        }
-        let purpose = if spec.retry { Purpose::Retry } else { Purpose::Once };
-        let ticket = group.queue.submit(Submission {
-            object,
-            action: Action::Invoke(spec.id),
-            function: spec.name.into(),
-            purpose,
-            parts,
-            limit,
-        });
-        let finish = move |settled: Settled| {
-            let failure = |message| Report::new(ErrorKind::Method, message);
-            let read = |(rank, payload)| {
-                (result.take)(&mut Decoder::new(&payload)).map_err(|cause| {
-                    blame(failure(format!("the result cannot be read: {cause}")).on_rank(rank))
-                })
-            };
-            let values = settled.results.into_iter().map(read).collect::<Result<_, _>>()?;
-            collect(Answers { values, sizes })
-                .map_err(|cause| blame(failure(format!("the results cannot be joined: {cause}"))))
-        };
-        Ok(Flight { ticket, group, finish: Box::new(finish), transient: Launched::default() })
+        let over = spec.over.filter(|_| rank.is_none()).map(|name| group.spec.mesh.axis(name)).transpose();
+        let over = over.map_err(|fault| Report::new(ErrorKind::Config, fault))?;
+        let axis = over.unwrap_or(Axis { index: 0, size: world_size, stride: 1 });
+        let is_alone = rank.is_some() || matches!(spec.audience, Audience::FirstRuns | Audience::AnyRuns);
+        Ok(Self {
+            axis,
+            world_size,
+            is_mesh_axis: over.is_some(),
+            first: rank.unwrap_or(0),
+            takers: if is_alone { 1 } else { axis.size },
+        })
     }
+
+    /// The parts of the takers from the first on. Only the first `answering` of them answer, each by one rank.
+    fn parts(&self, shares: &[Payload], answering: usize) -> Vec<Part> {
+        let part = |rank: usize| {
+            let taker = self.axis.coordinate(rank).checked_sub(self.first)?;
+            Some(Part {
+                rank,
+                payload: shares.get(taker)?.clone(),
+                answer: taker < answering && self.axis.origin(rank) == 0,
+            })
+        };
+        let ranks =
+            if self.is_mesh_axis { 0..self.world_size } else { self.first..self.first + shares.len() };
+        ranks.filter_map(part).collect()
+    }
+
+    fn reach(&self, parts: &[Part]) -> Reach {
+        match (parts.len() == self.world_size, self.is_mesh_axis) {
+            (true, _) => Reach::All,
+            (false, true) => Reach::Replicas(self.axis.index),
+            (false, false) => Reach::Few,
+        }
+    }
+}
+
+fn send<T>(
+    origin: Origin,
+    object: ObjectId,
+    arguments: Arguments,
+    reading: Reading<T>,
+    options: Options,
+) -> Result<Flight<T>, Error> {
+    let (Origin { group, spec }, limit) = (&origin, options.timeout.and_then(Limit::starting_now));
+    let seating = Seating::new(group, spec, options.rank).map_err(|report| origin.blame(*report))?;
+    let may_move = options.rank.is_none() && matches!(spec.audience, Audience::AnyRuns | Audience::Chunks(_));
+    let dealing = match spec.audience {
+        Audience::Chunks(size) => Dealing::Chunks(seating.takers, size),
+        _ => Dealing::Parts(seating.takers),
+    };
+    let rank_of = |share| (!may_move).then(|| (seating.first + share % seating.takers) * seating.axis.stride);
+    let (mut shares, mut sizes) =
+        deal(group, arguments, dealing, rank_of).map_err(|report| origin.blame(*report))?;
+    if let Some(sizes) = sizes.as_mut().filter(|_| spec.skip_empty) {
+        // Empty parts come last.
+        sizes.truncate(sizes.partition_point(|&size| size > 0).max(1));
+        shares.truncate(sizes.len());
+    }
+    let submission = |shares: &[Payload]| {
+        let parts = seating.parts(shares, if spec.audience == Audience::All { shares.len() } else { 1 });
+        Submission {
+            object,
+            action: if spec.concurrent.is_some() { Action::Start(spec.id) } else { Action::Invoke(spec.id) },
+            function: spec.name,
+            purpose: if spec.retry { Purpose::Retry } else { Purpose::Once },
+            reach: seating.reach(&parts),
+            parts,
+            manner: Manner {
+                concurrent: spec.concurrent,
+                is_stream: spec.is_stream,
+                any: may_move.then_some(seating.axis),
+            },
+            limit,
+        }
+    };
+    let (ticket, more) = match dealing {
+        Dealing::Parts(_) => (group.queue.submit(submission(&shares)), Vec::new()),
+        Dealing::Chunks(..) => {
+            let mut tickets = group.queue.submit_all(shares.chunks(1).map(submission));
+            (tickets.remove(0), tickets)
+        }
+    };
+    let group = group.clone();
+    let course = reading.follow(Sent { origin, ticket, more, sizes, progress: options.progress });
+    Ok(Flight { course, group, transient: Launched::default() })
 }
 
 /// A call of a worker's function.
-pub fn call<R: 'static, T: Send + 'static>(
+pub fn call<T: Send + 'static>(
     group: &Group,
     spec: &'static FunctionSpec,
     arguments: Arguments,
-    result: Wire<R>,
-    collect: fn(Answers<R>) -> Collected<T>,
+    reading: Reading<T>,
 ) -> Call<T> {
-    let (home, object) = (group.home(spec.role).clone(), group.object());
-    Call::new(move |options| Typed { spec, arguments, result, collect }.send(home, object, options))
+    let (origin, object) = (Origin { group: group.home(spec.role).clone(), spec }, group.object());
+    Call::new(move |options| send(origin, object, arguments, reading, options))
 }
 
 /// A call of a free function.
-pub fn launch<R: 'static, T: Send + 'static>(
+pub fn launch<T: Send + 'static>(
     cluster: &Cluster,
     worker: &'static WorkerSpec,
     spec: &'static FunctionSpec,
     arguments: Arguments,
-    result: Wire<R>,
-    collect: fn(Answers<R>) -> Collected<T>,
+    reading: Reading<T>,
 ) -> Call<T> {
     let job = cluster.job.clone();
     Call::new(move |options| {
         let transient = Transient::build(&job, worker, worker.roles, Arguments::none())?;
-        let (home, object) = (transient.group().home(None).clone(), transient.group().object());
+        let (origin, object) =
+            (Origin { group: transient.group().home(None).clone(), spec }, transient.group().object());
         Ok(Flight {
             transient: Launched(Some(transient)),
-            ..Typed { spec, arguments, result, collect }.send(home, object, options)?
+            ..send(origin, object, arguments, reading, options)?
         })
     })
 }

@@ -48,6 +48,10 @@ pub enum Audience {
     FirstAnswers,
     /// The first runs.
     FirstRuns,
+    /// The least busy rank or replica runs.
+    AnyRuns,
+    /// Idle ranks take chunks, of this many items if that is given.
+    Chunks(Option<usize>),
 }
 
 /// One `#[function]`.
@@ -58,7 +62,7 @@ pub struct FunctionSpec {
     pub id: FunctionId,
     /// Absent for the worker's first role.
     pub role: Option<&'static str>,
-    /// From `execute` and `collect`.
+    /// From `dispatch`, `execute` and `collect`.
     pub audience: Audience,
     /// The option `over`.
     pub over: Option<&'static str>,
@@ -66,6 +70,10 @@ pub struct FunctionSpec {
     pub retry: bool,
     /// The option `skip_empty`.
     pub skip_empty: bool,
+    /// The limit of the option `concurrent`.
+    pub concurrent: Option<usize>,
+    /// Whether it returns a stream.
+    pub is_stream: bool,
 }
 
 /// Lets the glue ask any type for its roles. A `#[worker]` on the struct hides this with an inherent constant.

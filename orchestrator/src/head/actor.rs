@@ -1,5 +1,7 @@
 //! The actor that connects the ledger to nodes and drivers.
 
+use crate::job::Questions;
+use crate::status::Detail;
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -14,9 +16,12 @@ use rankwise_worker::net::{Connection, HANDSHAKE_DEADLINE, Listener, LocalName, 
 use tokio::sync::oneshot;
 
 use super::ledger::{Decision, Ledger, Node};
-use super::protocol::{Contact, FromHead, Grant, JobId, JobSeat, NodeCard, ToHead};
+use super::protocol::{Contact, FromHead, Grant, HEAD_SOCKET, JobId, JobSeat, NodeCard, ToHead};
 use crate::ErrorKind;
 use crate::placement::NodeId;
+
+/// How long a status waits for each driver, which in turn waits for its nodes and ranks.
+const INSPECTION_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What a head is for.
 #[derive(Clone)]
@@ -48,7 +53,7 @@ impl HeadHandle {
         let head = actor.clone();
         let mut listener =
             Listener::new(move |connection| drop(tokio::spawn(link_up(connection, head.clone()))));
-        let local = listener.listen_locally()?;
+        let local = listener.listen_locally(HEAD_SOCKET)?;
         let bound = network.map(|(address, token)| listener.listen(address, token)).transpose()?;
         Ok(Self { actor, local, bound, _listener: listener })
     }
@@ -79,6 +84,8 @@ async fn link_up(connection: Connection, head: ActorRef<Message>) -> io::Result<
 enum Message {
     Connected(NodeId, Sender<FromHead>, Inbox<ToHead>, Option<IpAddr>),
     Heard(NodeId, Result<ToHead, Closed>),
+    /// For the peer that asked.
+    Described(NodeId, HashMap<JobId, Detail>),
     Deadline,
     Finish(i32, oneshot::Sender<()>),
 }
@@ -96,6 +103,7 @@ struct Peer {
     part: Part,
     /// The head's address, as this peer dialled it. Absent within the machine.
     reached_at: Option<IpAddr>,
+    inspections: Questions<Detail, ()>,
     _listening: Task,
 }
 
@@ -132,9 +140,22 @@ impl Actor for Head {
             Message::Connected(id, sender, inbox, reached_at) => {
                 reached_at.inspect(|_| sender.watch(state.liveness));
                 let listening = inbox.forward(myself.clone(), move |message| Message::Heard(id, message));
-                state
-                    .peers
-                    .insert(id, Peer { sender, part: Part::Unknown, reached_at, _listening: listening });
+                state.peers.insert(
+                    id,
+                    Peer {
+                        sender,
+                        part: Part::Unknown,
+                        reached_at,
+                        inspections: Questions::default(),
+                        _listening: listening,
+                    },
+                );
+            }
+            Message::Heard(id, Ok(ToHead::Describe(watch))) => state.inspect(id, watch, myself.clone()),
+            Message::Described(id, details) => {
+                let outward = self.outward_ip(state);
+                let overview = state.ledger.overview(|node| Some(state.contact(node, outward)?.ip), &details);
+                state.peers.get(&id).inspect(|asker| asker.sender.send(&FromHead::Overview(overview)));
             }
             Message::Heard(id, Ok(message)) => self.hear(state, id, message),
             Message::Heard(id, Err(closed)) => state.part_with(id, &closed),
@@ -165,6 +186,14 @@ impl Head {
         let (sender, is_remote) = (peer.sender.clone(), peer.reached_at.is_some());
         match (message, &peer.part) {
             (ToHead::Join(mut card), Part::Unknown) => {
+                if let Some(seat) = card.seat.as_mut().filter(|seat| seat.is_flexible) {
+                    let is_free = |rank: &usize| {
+                        state.nodes().all(|(.., other)| {
+                            other.seat.as_ref().is_none_or(|taken| taken.node_rank != *rank)
+                        })
+                    };
+                    seat.node_rank = (1..seat.nnodes).find(is_free).unwrap_or(seat.node_rank);
+                }
                 if let Some(objection) = self.objection(state, &card) {
                     return sender.send(&FromHead::Refused(Box::new(objection)));
                 }
@@ -203,11 +232,8 @@ impl Head {
                 state.ledger.ask(job, question, want, patience, Instant::now())
             }
             (ToHead::Release(group), &Part::Driver(job)) => state.ledger.release(job, &group),
-            (ToHead::Describe, _) => {
-                let outward = self.outward_ip(state);
-                sender.send(&FromHead::Overview(
-                    state.ledger.overview(|node| Some(state.contact(node, outward)?.ip)),
-                ));
+            (ToHead::Inspected(question, detail), Part::Driver(_)) => {
+                peer.inspections.answer(question, detail)
             }
             _ => sender.close(),
         }
@@ -219,6 +245,12 @@ impl Head {
                 "the head belongs to one job, and is no standing cluster; start one with `rankwise head`"
                     .to_owned()
             }
+            (Purpose::Job(ours), Some(theirs)) if ours.run_id != theirs.run_id => {
+                let [ours, theirs] = [ours, theirs].map(|seat| seat.run_id.clone().unwrap_or_default());
+                format!(
+                    "its `--rdzv-id` is `{theirs}`, and node 0's is `{ours}`; give each job a port of its own"
+                )
+            }
             (Purpose::Job(ours), Some(theirs)) if !ours.program.is_same_build(&theirs.program) => {
                 format!(
                     "it runs {}, and node 0 runs {}; copy one executable to every machine",
@@ -228,7 +260,10 @@ impl Head {
             (Purpose::Job(ours), Some(theirs))
                 if ours.nnodes != theirs.nnodes || theirs.node_rank >= ours.nnodes =>
             {
-                format!("its RANKWISE_NNODES is {}, and node 0's is {}", theirs.nnodes, ours.nnodes)
+                format!(
+                    "its number of nodes (RANKWISE_NNODES) is {}, and node 0's is {}",
+                    theirs.nnodes, ours.nnodes
+                )
             }
             (Purpose::Job(_), Some(theirs)) => {
                 let sits_there = |other: &NodeCard| {
@@ -296,6 +331,24 @@ impl State {
         self.peers.iter().filter_map(|(&id, peer)| {
             if let Part::Node(card) = &peer.part { Some((id, peer, &**card)) } else { None }
         })
+    }
+
+    /// Asks every driver about its job, for the peer `asker`.
+    fn inspect(&self, asker: NodeId, watch: bool, head: ActorRef<Message>) {
+        let ask = |peer: &Peer| {
+            let (Part::Driver(job), sender) = (&peer.part, peer.sender.clone()) else { return None };
+            let (job, asked) = (
+                *job,
+                peer.inspections.ask(move |question| sender.send(&FromHead::Inspect(question, watch))),
+            );
+            Some(
+                async move { Some((job, tokio::time::timeout(INSPECTION_PATIENCE, asked).await.ok()?.ok()?)) },
+            )
+        };
+        let asked = futures::future::join_all(self.peers.values().filter_map(ask));
+        tokio::spawn(async move {
+            drop(head.cast(Message::Described(asker, asked.await.into_iter().flatten().collect())))
+        });
     }
 
     fn unique_name(&self, card: &NodeCard) -> String {

@@ -1,6 +1,6 @@
 //! A driver's line to its head.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use rankwise_worker::background::Task;
@@ -9,12 +9,13 @@ use rankwise_worker::link::{self, Inbox, Sender, Side};
 use rankwise_worker::net::{HANDSHAKE_DEADLINE, NetError, Token};
 
 use super::protocol::{FromHead, Grant, HeadAddress, JobId, ToHead, Want};
-use crate::job::{Agents, Console, Questions};
+use crate::job::{Agents, Console, Job, Questions};
 use crate::{Error, ErrorKind};
 
 pub(crate) struct HeadClient {
     sender: Sender<ToHead>,
     questions: Arc<Questions<Result<Grant, Box<Report>>, Error>>,
+    job: Arc<OnceLock<Weak<Job>>>,
     _listening: Task,
 }
 
@@ -58,13 +59,26 @@ impl HeadClient {
         let (sender, mut inbox) = Self::link(&address, agents.token(), liveness).await?;
         sender.send(&ToHead::Open { job, name, liveness });
         let questions = Arc::new(Questions::default());
-        let asked = questions.clone();
+        let (asked, answers, job) =
+            (questions.clone(), sender.clone(), Arc::new(OnceLock::<Weak<Job>>::new()));
+        let inspected = job.clone();
         let listening = Task::spawn(async move {
             let report = loop {
                 match inbox.recv().await {
                     Ok(FromHead::Decided(question, answer)) => asked.answer(question, answer),
                     Ok(FromHead::Waiting(why)) => console.say(format!("waiting for {why}")),
                     Ok(FromHead::NodeLost(node, why)) => agents.lose(Some(node), &why),
+                    Ok(FromHead::Inspect(question, watch)) => {
+                        let (job, answers) = (inspected.get().and_then(Weak::upgrade), answers.clone());
+                        tokio::spawn(async move {
+                            let detail = if let Some(job) = job {
+                                job.inspect(watch).await
+                            } else {
+                                Default::default()
+                            };
+                            answers.send(&ToHead::Inspected(question, detail));
+                        });
+                    }
                     Ok(FromHead::Refused(report)) => break *report,
                     Ok(_) => {}
                     Err(closed) => {
@@ -75,7 +89,12 @@ impl HeadClient {
             agents.lose(None, &format!("is out of reach: {}", report.message));
             asked.close(Error::from(report));
         });
-        Ok(Self { sender, questions, _listening: listening })
+        Ok(Self { sender, questions, job, _listening: listening })
+    }
+
+    /// From now on, the head's questions about the job are answered.
+    pub fn speak_for(&self, job: &Arc<Job>) {
+        self.job.get_or_init(|| Arc::downgrade(job));
     }
 
     pub async fn reserve(&self, want: Want, patience: Duration) -> Result<Grant, Error> {

@@ -1,5 +1,6 @@
 //! What nodes and drivers say to the head, and what it answers.
 
+use crate::status::{Detail, FailureView, RankView};
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -14,6 +15,9 @@ use crate::agent::protocol::Question;
 use crate::config::{Device, Labels};
 use crate::inventory::Inventory;
 use crate::placement::{NodeId, Placed, Request};
+
+/// The kind of socket by which the heads of a machine are found.
+pub(crate) const HEAD_SOCKET: &str = "head";
 
 /// One `Cluster` of one driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -93,6 +97,10 @@ pub(crate) struct JobSeat {
     pub node_rank: usize,
     pub nnodes: usize,
     pub program: Program,
+    /// Whether the head is to give it any free seat in place of `node_rank`.
+    pub is_flexible: bool,
+    /// The `--rdzv-id` of `rankwise run`.
+    pub run_id: Option<String>,
 }
 
 /// How a node introduces itself.
@@ -144,7 +152,9 @@ pub(crate) enum ToHead {
     },
     Reserve(Question, Want, Duration),
     Release(String),
-    Describe,
+    /// With whether ranks should keep their recent spans.
+    Describe(bool),
+    Inspected(Question, Detail),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -166,10 +176,12 @@ pub(crate) enum FromHead {
     Decided(Question, Result<Grant, Box<Report>>),
     NodeLost(NodeId, String),
     Overview(Overview),
+    /// Asks a driver about its job.
+    Inspect(Question, bool),
 }
 
 /// What `rankwise status` shows. Its JSON is this, field for field.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Overview {
     pub nodes: Vec<NodeView>,
     pub jobs: Vec<JobView>,
@@ -203,6 +215,9 @@ pub(crate) struct JobView {
     pub groups: Vec<GroupView>,
     /// What it waits for, oldest request first.
     pub waiting: Vec<String>,
+    /// Empty if its driver did not answer.
+    pub ranks: Vec<RankView>,
+    pub failures: Vec<FailureView>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ use crate::process::role::Entry;
 
 enum Item {
     Output(Output, Box<dyn FnOnce() + Send>),
+    Raw(Channel, Vec<u8>, Box<dyn FnOnce() + Send>),
     Remark(String),
     Mark(oneshot::Sender<()>),
 }
@@ -30,6 +31,11 @@ impl Console {
                         show(output.channel, &marked(&output), is_test);
                         shown();
                     }
+                    Item::Raw(channel, bytes, shown) => {
+                        show(channel, &bytes, is_test);
+                        let _ = io::stdout().flush();
+                        shown();
+                    }
                     Item::Remark(text) => {
                         show(Channel::Stderr, format!("rankwise: {text}\n").as_bytes(), is_test)
                     }
@@ -42,6 +48,11 @@ impl Console {
 
     pub fn output(&self, output: Output, shown: impl FnOnce() + Send + 'static) {
         let _ = self.0.send(Item::Output(output, Box::new(shown)));
+    }
+
+    /// Shows bytes as they are.
+    pub fn raw(&self, channel: Channel, bytes: Vec<u8>, shown: impl FnOnce() + Send + 'static) {
+        let _ = self.0.send(Item::Raw(channel, bytes, Box::new(shown)));
     }
 
     pub fn say(&self, text: String) {

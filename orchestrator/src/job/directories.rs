@@ -42,6 +42,19 @@ impl Directories {
         }
     }
 
+    /// Waits for these ranks to be listed again.
+    pub fn reopen(&self, group: &str, replaced: &[usize]) {
+        if let Some(Entry { ranks, .. }) = self.0.lock().get_mut(group) {
+            if let Ranks::Complete(directory) = ranks {
+                *ranks =
+                    Ranks::Gathering(directory.launch, directory.ranks.iter().cloned().enumerate().collect());
+            }
+            if let Ranks::Gathering(_, listings) = ranks {
+                listings.retain(|rank, _| !replaced.contains(rank));
+            }
+        }
+    }
+
     pub fn list(&self, group: &str, rank: usize, listing: Listing) {
         if let Some(Entry { world_size, ranks, .. }) = self.0.lock().get_mut(group)
             && let Ranks::Gathering(launch, listings) = ranks

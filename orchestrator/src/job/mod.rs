@@ -1,13 +1,14 @@
 //! What stands behind a `Cluster`: its head, its agents and its device groups.
 
 mod agents;
+mod commons;
 mod console;
 mod directories;
 mod questions;
+mod timeline;
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
@@ -17,75 +18,25 @@ use rankwise_worker::ids::random_u64;
 use rankwise_worker::net::Token;
 
 pub(crate) use self::agents::{AgentLink, Agents, NodeEvent};
+pub(crate) use self::commons::Commons;
 pub(crate) use self::console::Console;
 pub(crate) use self::questions::Questions;
+pub(crate) use self::timeline::Timeline;
 use crate::agent::programs::Program;
 use crate::agent::protocol::{JobSpec, LogSpec};
 use crate::config::mistake::suggest;
 use crate::config::{GroupSpec, Roles, Settings};
 use crate::head::protocol::{HeadAddress, JobId, Want};
 use crate::head::{HeadClient, Purpose};
-use crate::placement::{Berth, NodeId, Request};
+use crate::placement::{NodeId, Request};
 use crate::process::role::{Entry, program_name};
 use crate::site::{Outpost, Site, job_outpost, token};
+use crate::status::{self, Detail};
 use crate::supervisor::DeviceGroup;
 use crate::{Config, Error, ErrorKind};
 
 /// Of the driver's variables, only these go to other machines.
 pub(crate) const FORWARDED: [&str; 2] = ["RUST_LOG", "RUST_BACKTRACE"];
-
-/// What a job's supervisors share.
-pub(crate) struct Commons {
-    pub id: JobId,
-    pub config: Config,
-    pub settings: Settings,
-    pub head: HeadClient,
-    pub agents: Arc<Agents>,
-    pub console: Console,
-    pub is_one_machine: bool,
-    pub directories: directories::Directories,
-    /// What the job's ranks prove to each other.
-    pub peer_token: Token,
-    berths: Mutex<HashMap<String, Arc<[Berth]>>>,
-    next_id: AtomicU64,
-}
-
-impl Commons {
-    /// A number that this job has not used.
-    pub fn fresh_id(&self) -> u64 {
-        self.next_id.fetch_add(1, Ordering::Relaxed)
-    }
-
-    pub fn berths(&self, group: &str) -> Arc<[Berth]> {
-        self.berths.lock().get(group).cloned().unwrap_or_default()
-    }
-
-    /// How many of the job's ranks each node has.
-    pub fn ranks_by_node(&self) -> HashMap<NodeId, usize> {
-        let mut counts = HashMap::new();
-        self.berths
-            .lock()
-            .values()
-            .flat_map(|berths| berths.iter())
-            .for_each(|berth| *counts.entry(berth.node).or_default() += 1);
-        counts
-    }
-
-    /// Asks the head, and links to the nodes that it names.
-    pub async fn reserve(&self, want: Want) -> Result<(), Error> {
-        let grant = self.head.reserve(want, self.settings.placement_timeout).await?;
-        self.berths
-            .lock()
-            .extend(grant.groups.into_iter().map(|group| (group.demand.name, group.berths.into())));
-        self.agents.connect(grant.nodes).await
-    }
-
-    fn release(&self, group: &str) {
-        self.berths.lock().remove(group);
-        self.directories.remove(group);
-        self.head.release(group);
-    }
-}
 
 pub(crate) struct Job {
     commons: Arc<Commons>,
@@ -147,16 +98,28 @@ impl Job {
         console: Console,
     ) -> Result<Arc<Self>, Error> {
         let liveness = settings.liveness_timeout;
+        let unwritable = |path: &std::path::Path, cause| {
+            error(
+                ErrorKind::Config,
+                format!("cannot write the `timeline` {}: {cause}; name another file", path.display()),
+            )
+        };
+        let timeline = settings
+            .timeline
+            .as_deref()
+            .map(|path| Timeline::create(path, console.clone()).map_err(|cause| unwritable(path, cause)))
+            .transpose()?;
         let (outpost, address) = match (&site, job_outpost()) {
             (Site::Standing(head), _) => (None, HeadAddress::Remote(head.clone())),
-            (Site::Job { .. }, Some(outpost)) => (None, outpost.address()),
+            (_, Some(outpost)) => (None, outpost.address()),
             _ => {
-                let outpost = Arc::new(Outpost::start(Purpose::OneMachine, None, liveness).await?);
+                let outpost = Arc::new(Outpost::start(Purpose::OneMachine, None, liveness, None).await?);
                 (Some(outpost.clone()), outpost.address())
             }
         };
         let id = JobId(random_u64().map_err(trouble)?);
-        let token = outpost.is_none().then(token::load).transpose()?;
+        let is_one_machine = outpost.is_some() || site == Site::OneMachine;
+        let token = (!is_one_machine).then(token::load).transpose()?;
         let agents = Agents::new(job_spec(id, &site, &settings).await?, token, console.clone());
         let title = config.experiment.clone().unwrap_or_else(program_name);
         let name = format!(
@@ -165,7 +128,7 @@ impl Job {
             rustix::system::uname().nodename().to_string_lossy()
         );
         let head = HeadClient::open(address, (id, name), liveness, agents.clone(), console.clone()).await?;
-        let (specs, is_one_machine) = (config.groups.clone(), outpost.is_some());
+        let specs = config.groups.clone();
         let commons = Commons {
             id,
             config,
@@ -176,6 +139,8 @@ impl Job {
             is_one_machine,
             directories: directories::Directories::default(),
             peer_token: Token::random().map_err(trouble)?,
+            timeline,
+            failures: Mutex::default(),
             berths: Mutex::default(),
             next_id: AtomicU64::new(1),
         };
@@ -187,6 +152,7 @@ impl Job {
             shut_down: tokio::sync::OnceCell::new(),
         });
         crate::signals::register(&job);
+        job.commons.head.speak_for(&job);
 
         let agent_failed = async {
             match job.outpost.as_deref().or(job_outpost()) {
@@ -215,7 +181,7 @@ impl Job {
         Ok(job)
     }
 
-    fn groups(&self) -> Result<Vec<Arc<DeviceGroup>>, Error> {
+    pub fn groups(&self) -> Result<Vec<Arc<DeviceGroup>>, Error> {
         let groups = self.groups.lock();
         groups.closed.clone().map_or_else(|| Ok(groups.list.clone()), Err)
     }
@@ -236,7 +202,7 @@ impl Job {
             .reserve(Want::Groups(request))
             .await
             .inspect_err(|_| specs.iter().for_each(|spec| commons.release(spec.name())))?;
-        if commons.ranks_by_node().values().sum::<usize>() > 128 {
+        if commons.ranks_by_node().values().sum::<usize>() > 48 {
             crate::process::raise_descriptor_limit();
         }
         let data = DATA.handle().map_err(trouble)?;
@@ -290,6 +256,15 @@ impl Job {
         )
     }
 
+    /// What the ranks are doing. With `watch` they keep their recent spans. Call it on the control runtime.
+    pub async fn inspect(&self, watch: bool) -> Detail {
+        let groups = self.groups.lock().list.clone();
+        let mut ranks =
+            futures::future::join_all(groups.iter().map(|group| group.inspect(watch))).await.concat();
+        status::find_stragglers(&mut ranks);
+        Detail { ranks, failures: self.commons.failures.lock().iter().cloned().collect() }
+    }
+
     pub fn commons(&self) -> &Commons {
         &self.commons
     }
@@ -310,6 +285,9 @@ impl Job {
                 outpost.close().await;
             }
             self.let_go(closed);
+            if let Some(timeline) = &self.commons.timeline {
+                timeline.close().await;
+            }
             self.commons.console.flush().await;
             stopped.into_iter().collect()
         };

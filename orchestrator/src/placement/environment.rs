@@ -12,6 +12,7 @@ use crate::inventory::Inventory;
 pub(crate) const CUDA_MASK: &str = "CUDA_VISIBLE_DEVICES";
 pub(crate) const ASCEND_MASK: &str = "ASCEND_RT_VISIBLE_DEVICES";
 const ASCEND_MOUNTS: &str = "ASCEND_VISIBLE_DEVICES";
+pub(crate) const DEVICE_MASKS: [&str; 3] = [CUDA_MASK, ASCEND_MASK, ASCEND_MOUNTS];
 pub(crate) const MASTER_ADDR: &str = "MASTER_ADDR";
 pub(crate) const MASTER_PORT: &str = "MASTER_PORT";
 

@@ -25,7 +25,10 @@ const AGENT_GRACE: Duration = ORPHAN_GRACE.saturating_add(Duration::from_millis(
 /// Starts `role` from this executable, and hands it `spec`. It stays for as long as the socket is open.
 fn start(role: Role, spec: &AgentSpec) -> io::Result<(std::process::Command, UnixStream)> {
     let entry = Entry::own().map_err(io::Error::other)?;
-    let (command, lifeline) = entry.command(Path::new(OWN_EXECUTABLE), role, &program_name())?;
+    let (mut command, lifeline) = entry.command(Path::new(OWN_EXECUTABLE), role, &program_name())?;
+    if spec.script.is_some() {
+        command.stdout(std::process::Stdio::inherit());
+    }
     handover::send_blocking(&lifeline, spec, &[])?;
     Ok((command, lifeline))
 }

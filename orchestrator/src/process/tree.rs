@@ -20,6 +20,12 @@ pub(crate) fn is_stopped(pid: Pid) -> bool {
     matches!(stat_field(pid, 0).as_deref(), Some("T" | "t"))
 }
 
+/// In bytes.
+pub(crate) fn resident_memory(pid: Pid) -> u64 {
+    stat_field(pid, 21).and_then(|pages| pages.parse::<u64>().ok()).unwrap_or(0)
+        * rustix::param::page_size() as u64
+}
+
 /// A way to find children: the kernel's own lists, or where it has none, one reading of every process.
 pub(crate) struct Family(Option<Vec<(Pid, Pid)>>);
 

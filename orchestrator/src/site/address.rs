@@ -9,7 +9,7 @@ use crate::inventory::variable;
 use crate::{Error, ErrorKind};
 
 /// `RANKWISE_ADDRESS`: an address, or an interface's name.
-pub(super) fn chosen() -> Result<Option<IpAddr>, Error> {
+pub(crate) fn chosen() -> Result<Option<IpAddr>, Error> {
     let Some(text) = variable("RANKWISE_ADDRESS") else { return Ok(None) };
     let mut interfaces = local_ip_address::list_afinet_netifas().unwrap_or_default();
     interfaces.retain(|(_, ip)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));

@@ -1,6 +1,6 @@
 //! Where a program runs: on one machine, as one job on many, or on a standing cluster.
 
-mod address;
+pub(crate) mod address;
 pub(crate) mod hosts;
 mod outpost;
 pub(crate) mod token;
@@ -102,6 +102,10 @@ fn slurm_head(variable: &dyn Fn(&str) -> Option<String>) -> Result<HostPort, Str
 /// The head and node of this process, when it is node 0 of a job. They serve every cluster that `main` starts.
 static JOB_OUTPOST: OnceLock<Outpost> = OnceLock::new();
 
+pub(crate) fn settle(outpost: Outpost) {
+    JOB_OUTPOST.get_or_init(|| outpost);
+}
+
 pub(crate) fn job_outpost() -> Option<&'static Outpost> {
     JOB_OUTPOST.get()
 }
@@ -120,7 +124,13 @@ pub(crate) fn take_seat() {
     let seated = Site::from_environment().and_then(|site| {
         let Site::Job { node_rank, nnodes, head } = site else { return Ok(()) };
         let trouble = |cause| error(ErrorKind::Spawn, format!("node {node_rank} cannot start: {cause}"));
-        let seat = JobSeat { node_rank, nnodes, program: Program::own().map_err(trouble)? };
+        let seat = JobSeat {
+            node_rank,
+            nnodes,
+            program: Program::own().map_err(trouble)?,
+            is_flexible: false,
+            run_id: None,
+        };
         let settings = Settings::from_environment()?;
         if node_rank > 0 {
             let spec =
@@ -129,9 +139,9 @@ pub(crate) fn take_seat() {
         }
         crate::signals::install()?;
         let outpost = CONTROL
-            .wait(Outpost::start(Purpose::Job(seat), Some(head), settings.liveness_timeout))
+            .wait(Outpost::start(Purpose::Job(seat), Some(head), settings.liveness_timeout, None))
             .map_err(trouble)??;
-        JOB_OUTPOST.get_or_init(|| outpost);
+        settle(outpost);
         Ok(())
     });
     if let Err(error) = seated {

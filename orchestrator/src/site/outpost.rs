@@ -5,7 +5,7 @@ use std::time::Duration;
 use rankwise_worker::error::error;
 
 use super::{address, token};
-use crate::agent::{AgentSpec, Network, Tenure};
+use crate::agent::{AgentSpec, Network, Script, Tenure};
 use crate::head::protocol::{HeadAddress, HostPort, JobSeat};
 use crate::head::{HeadHandle, Purpose};
 use crate::inventory::{Inventory, variable};
@@ -18,7 +18,7 @@ const KEEPER_PATIENCE: Duration = Duration::from_secs(10);
 fn offline_spec(head: HeadAddress, tenure: Tenure, seat: Option<JobSeat>) -> Result<AgentSpec, Error> {
     let name = variable("RANKWISE_NODE_NAME").or_else(|| variable("SLURMD_NODENAME"));
     let name = name.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
-    Ok(AgentSpec { name, head, tenure, seat, inventory: Inventory::probe()?, network: None })
+    Ok(AgentSpec { name, head, tenure, seat, inventory: Inventory::probe()?, network: None, script: None })
 }
 
 fn network() -> Result<Network, Error> {
@@ -50,6 +50,7 @@ impl Outpost {
         purpose: Purpose,
         listen: Option<HostPort>,
         liveness: Duration,
+        script: Option<Script>,
     ) -> Result<Self, Error> {
         let seat = if let Purpose::Job(seat) = &purpose { Some(seat.clone()) } else { None };
         let socket = listen.as_ref().map(address::listening);
@@ -69,6 +70,7 @@ impl Outpost {
         }
         let spec = AgentSpec {
             network,
+            script,
             ..offline_spec(HeadAddress::Local(head.local.clone()), Tenure::Attached, seat)?
         };
         let keeper = Keeper::start(&spec)

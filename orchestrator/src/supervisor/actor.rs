@@ -1,5 +1,6 @@
 //! Starts a group's processes with its first object, ends them with its last, and restarts them when one is lost.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,7 @@ use super::policy::RestartPolicy;
 use super::run::{Event, Run};
 use crate::agent::protocol::LaunchId;
 use crate::calls::{Aftermath, Queue};
-use crate::config::GroupSpec;
+use crate::config::{GroupSpec, Restart};
 use crate::job::Commons;
 use crate::{Error, ErrorKind};
 
@@ -41,6 +42,8 @@ enum Phase {
     Up {
         run: Arc<Run>,
         _task: Task,
+        /// By replica, the task that replaced it last.
+        repairs: HashMap<usize, Task>,
     },
     Stopping {
         run: Arc<Run>,
@@ -99,18 +102,21 @@ impl Actor for Supervisor {
             {
                 match event {
                     Event::Serving => state.policy.serving(Instant::now()),
-                    Event::Lost(cause) => self.lose(state, *cause, true),
+                    Event::Lost(cause, share, _) => {
+                        let replica = self.current.lock().as_ref().and_then(|run| run.replica_of(share));
+                        if let Some(cause) = replica.and_then(|replica| self.repair(state, replica, *cause)) {
+                            self.lose(state, cause, true);
+                        }
+                    }
                     Event::Stranded(cause) => self.lose(state, *cause, false),
                     Event::Stopped(outcome) => self.stopped(state, outcome),
                 }
             }
             Message::Run(..) => {}
             Message::LookForStragglers => {
-                let warning = self
-                    .queue
-                    .lock()
-                    .straggler_warning(Instant::now(), self.commons.settings.straggler_warning);
-                warning.inspect(|warning| self.commons.console.warn(warning));
+                let warnings =
+                    self.queue.lock().warnings(Instant::now(), self.commons.settings.straggler_warning);
+                warnings.iter().for_each(|warning| self.commons.console.warn(warning));
             }
         }
         Ok(())
@@ -142,9 +148,9 @@ impl Supervisor {
                     tokio::time::sleep(period).await;
                 }
             };
-            tokio::join!(starting.bring_up(&queue, restart_count), look_out);
+            tokio::join!(starting.bring_up(&queue, None, restart_count), look_out);
         });
-        state.phase = Phase::Up { run, _task: task };
+        state.phase = Phase::Up { run, _task: task, repairs: HashMap::new() };
     }
 
     fn stop_if_unwanted(&self, state: &mut State, parting: Parting) {
@@ -166,6 +172,38 @@ impl Supervisor {
         let mode = if cause.is_some() { StopMode::Abandon } else { StopMode::Drain };
         state.phase = Phase::Stopping { run: run.clone(), cause, restart: None };
         run.stop(mode, if parting == Parting::Hasty { grace.min(HASTY_GRACE) } else { grace });
+    }
+
+    /// Replaces one replica while the others serve. Gives `cause` back if the whole group has to answer for it.
+    fn repair(&self, state: &mut State, replica: usize, cause: Report) -> Option<Report> {
+        let mut table = self.queue.lock();
+        let is_possible = self.spec.restart == Restart::Replica && table.is_open() && table.has_state();
+        let (Phase::Up { run, repairs, .. }, true) = (&mut state.phase, is_possible) else {
+            return Some(cause);
+        };
+        let Some(pause) = state.policy.lost(Instant::now()) else { return Some(cause) };
+        let (ranks, used) = (run.ranks_of(Some(replica)), state.policy.used());
+        let restarted = list_of("rank", ranks.iter().copied());
+        let cause = cause.note(format!(
+            "its replica, {restarted}, is being restarted ({used} of {} restarts)",
+            self.spec.max_restarts
+        ));
+        self.commons.console.warn(&cause);
+        self.commons.note_failure(&cause);
+        table.lose_replica(&ranks, &cause);
+        drop(table);
+        let (gone, run, queue) = (
+            run.retire(replica, self.commons.settings.shutdown_grace.min(RESTART_GRACE)),
+            run.clone(),
+            self.queue.clone(),
+        );
+        let repair = async move {
+            gone.await;
+            tokio::time::sleep(pause).await;
+            run.bring_up(&queue, Some(replica), used).await;
+        };
+        repairs.insert(replica, Task::spawn(repair));
+        None
     }
 
     fn lose(&self, state: &mut State, mut cause: Report, can_restart: bool) {
@@ -202,6 +240,7 @@ impl Supervisor {
                 "the group is not restarted again, because `max_restarts` ({budget}) is spent"
             ));
         }
+        self.commons.note_failure(&cause);
         // A caller that waits will tell of it, and once is enough.
         if restart.is_some() || !table.has_callers() {
             self.commons.console.warn(&cause);

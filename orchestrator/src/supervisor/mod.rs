@@ -1,9 +1,13 @@
 //! A device group in a running job: its queue of calls, and the actor that keeps its processes alive.
 
 mod actor;
+mod inspect;
 mod introductions;
+mod launch;
 mod policy;
 mod run;
+mod script;
+mod share;
 
 use std::sync::Arc;
 
@@ -15,6 +19,7 @@ use tokio::sync::oneshot;
 
 use self::actor::{Message, Supervisor};
 use self::run::Run;
+pub(crate) use self::script::Outcome;
 use crate::agent::protocol::{Answer, Ask, Fault};
 use crate::calls::Queue;
 use crate::config::GroupSpec;
@@ -34,6 +39,7 @@ pub(crate) struct DeviceGroup {
     pub spec: GroupSpec,
     pub queue: Arc<Queue>,
     pub max_message: u64,
+    commons: Arc<Commons>,
     supervisor: ActorRef<Message>,
     current: Arc<Mutex<Option<Arc<Run>>>>,
 }
@@ -45,18 +51,18 @@ impl DeviceGroup {
         commons: Arc<Commons>,
         data: &tokio::runtime::Handle,
     ) -> Result<Arc<Self>, Error> {
-        let queue = Queue::new(spec.name(), spec.demand.world_size(), data);
+        let queue = Queue::new(spec.name(), spec.demand.world_size(), commons.timeline.clone(), data);
         let (current, max_message) = (Arc::default(), commons.settings.max_message);
         let supervisor = Supervisor {
             spec: Arc::new(spec.clone()),
-            commons,
+            commons: commons.clone(),
             queue: queue.clone(),
             current: Arc::clone(&current),
         };
         let (supervisor, _) = Actor::spawn(None, supervisor, ())
             .await
             .map_err(|cause| error(ErrorKind::Spawn, cause.to_string()))?;
-        Ok(Arc::new(Self { spec, queue, max_message, supervisor, current }))
+        Ok(Arc::new(Self { spec, queue, max_message, commons, supervisor, current }))
     }
 
     pub fn world_size(&self) -> usize {
@@ -97,7 +103,9 @@ impl DeviceGroup {
             return report.into();
         };
         let bare = report.clone();
-        CONTROL.run(async move { run.with_last_output(report).await }).await.unwrap_or(bare).into()
+        let report = CONTROL.run(async move { run.with_last_output(report).await }).await.unwrap_or(bare);
+        self.commons.note_failure(&report);
+        report.into()
     }
 
     pub async fn inject(&self, rank: usize, fault: Fault) -> Result<(), Error> {

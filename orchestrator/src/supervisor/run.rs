@@ -1,76 +1,59 @@
-//! One start of a device group's processes: what is said to the agents, from the port to the stop.
+//! One life of a device group's processes, in which single replicas may be replaced.
 
-use std::collections::HashMap;
-use std::io;
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
-use rankwise_worker::background::DATA;
-use rankwise_worker::context::own_args;
-use rankwise_worker::error::{Report, Whereabouts, list_of};
-use rankwise_worker::handover::receive_descriptors;
-use rankwise_worker::lane::LaneEnd;
-use rankwise_worker::net::{Connection, NetError};
-use rankwise_worker::protocol::{GroupIdentity, StopMode};
-use tokio::io::Interest;
+use parking_lot::Mutex;
+use rankwise_worker::error::{Report, list_of};
+use rankwise_worker::protocol::{Reach, StopMode};
 
-use crate::agent::protocol::{Answer, Ask, Ending, Hello, LaunchId, LaunchSpec, RankEnded};
-use crate::calls::{Queue, Routes};
+use super::inspect::Sightings;
+use super::share::{Share, Step};
+use crate::agent::protocol::{Answer, Ask, Ending, LaunchId};
+use crate::calls::{Queue, Submission};
 use crate::config::GroupSpec;
-use crate::head::protocol::Want;
-use crate::job::{AgentLink, Commons, NodeEvent};
-use crate::placement::NodeId;
-use crate::placement::environment::{self, MASTER_ADDR, MASTER_PORT};
+use crate::job::Commons;
 use crate::{Error, ErrorKind};
 
 /// How long an error waits for the last lines of its rank.
 const OUTPUT_PATIENCE: Duration = Duration::from_millis(500);
-
 /// After the grace, processes that are still there this much later are beyond SIGKILL.
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) enum Event {
     Serving,
-    Lost(Box<Report>),
+    /// With the share that it struck, and how the process ended if one did.
+    Lost(Box<Report>, LaunchId, Option<Ending>),
     /// Lost, with nowhere to restart.
     Stranded(Box<Report>),
     /// With a warning, if ranks had to be signalled.
     Stopped(Result<Option<String>, Error>),
 }
 
-/// The group's ranks on one node.
-struct Share {
-    agent: Arc<AgentLink>,
-    ranks: Vec<usize>,
-}
-
-impl Share {
-    fn blame(&self, group: &str, message: String) -> Box<Report> {
-        let mut report = Report::new(ErrorKind::WorkerLost, message).in_group(group).on_rank(self.ranks[0]);
-        report.place = Some(Whereabouts { node: self.agent.contact.name.clone(), pid: None, log: None });
-        report.notes.extend(
-            (self.ranks.len() > 1)
-                .then(|| format!("that node has {}", list_of("rank", self.ranks.iter().copied()))),
-        );
-        Box::new(report)
-    }
-
-    fn lost(&self, group: &str, why: &str) -> Box<Report> {
-        self.blame(group, format!("was lost with node {}, whose agent {why}", self.agent.contact.name))
-    }
+#[derive(Default)]
+pub(super) struct Shares {
+    pub current: Vec<Arc<Share>>,
+    /// Of replicas that are being replaced, until their processes are gone.
+    retired: Vec<Arc<Share>>,
+    /// It has no processes, and holds `MASTER_PORT`.
+    pub lease: Option<Arc<Share>>,
 }
 
 pub(super) struct Run {
+    /// What the ranks know their group by.
     pub id: LaunchId,
-    spec: Arc<GroupSpec>,
-    commons: Arc<Commons>,
-    /// In node order. Set before any agent is asked anything.
-    shares: OnceLock<Vec<Arc<Share>>>,
-    tell: Arc<dyn Fn(Event) + Send + Sync>,
+    pub spec: Arc<GroupSpec>,
+    pub commons: Arc<Commons>,
+    /// A share is entered here before its agent is asked anything.
+    pub shares: Mutex<Shares>,
+    pub master_port: OnceLock<u16>,
+    /// Replicas that lose one node together ask the head one at a time.
+    pub moving: tokio::sync::Mutex<()>,
+    pub sightings: Arc<Sightings>,
+    pub tell: Arc<dyn Fn(Event) + Send + Sync>,
 }
-
-type Step<T> = Result<T, Box<Report>>;
 
 impl Run {
     pub fn new(
@@ -79,11 +62,17 @@ impl Run {
         commons: Arc<Commons>,
         tell: impl Fn(Event) + Send + Sync + 'static,
     ) -> Arc<Self> {
-        Arc::new(Self { id, spec, commons, shares: OnceLock::new(), tell: Arc::new(tell) })
-    }
-
-    fn shares(&self) -> &[Arc<Share>] {
-        self.shares.get().map_or(&[], Vec::as_slice)
+        let (shares, moving, sightings) = Default::default();
+        Arc::new(Self {
+            id,
+            spec,
+            commons,
+            shares,
+            master_port: OnceLock::new(),
+            moving,
+            sightings,
+            tell: Arc::new(tell),
+        })
     }
 
     /// Asks the agent of `rank`.
@@ -92,10 +81,12 @@ impl Run {
         rank: usize,
         ask: Ask,
     ) -> Option<impl Future<Output = Result<Answer, String>> + Send + use<>> {
-        self.shares()
+        let shares = self.shares.lock();
+        shares
+            .current
             .iter()
             .find(|share| share.ranks.binary_search(&rank).is_ok())
-            .map(|share| share.agent.ask(self.id, ask))
+            .map(|share| share.agent.ask(share.id, ask))
     }
 
     pub async fn with_last_output(&self, mut report: Report) -> Report {
@@ -107,170 +98,60 @@ impl Run {
         report
     }
 
-    /// Starts the processes, builds again the objects that `queue` remembers, and opens it.
-    pub async fn bring_up(&self, queue: &Arc<Queue>, restart_count: usize) {
-        let event = match self.find_nodes().await {
-            Err(cause) => Event::Stranded(cause),
-            Ok(()) => self.start(queue, restart_count).await.map_or_else(Event::Lost, |()| Event::Serving),
+    /// The replica of a share, unless that is being replaced already.
+    pub fn replica_of(&self, share: LaunchId) -> Option<usize> {
+        self.shares.lock().current.iter().find(|current| current.id == share).map(|share| share.replica)
+    }
+
+    pub fn ranks_of(&self, replica: Option<usize>) -> Vec<usize> {
+        let axis = self.spec.replicas();
+        (0..self.spec.demand.world_size())
+            .filter(|&rank| replica.is_none_or(|replica| axis.coordinate(rank) == replica))
+            .collect()
+    }
+
+    /// Starts the processes of one replica or of all, builds again the objects that `queue` remembers, and opens it.
+    pub async fn bring_up(&self, queue: &Arc<Queue>, replica: Option<usize>, restart_count: usize) {
+        let ranks = self.ranks_of(replica);
+        let shares = match self.find_nodes(&ranks, restart_count).await {
+            Ok(shares) => shares,
+            Err(cause) => return (self.tell)(Event::Stranded(cause)),
         };
-        (self.tell)(event);
-    }
-
-    /// The group's ranks by node, or `None` if some node was never linked to.
-    fn current_shares(&self) -> Option<Vec<Arc<Share>>> {
-        let mut shares: Vec<Share> = Vec::new();
-        let mut positions = HashMap::<NodeId, usize>::new();
-        for (rank, berth) in self.commons.berths(self.spec.name()).iter().enumerate() {
-            let at = *positions.entry(berth.node).or_insert(shares.len());
-            if at == shares.len() {
-                shares.push(Share { agent: self.commons.agents.get(berth.node)?, ranks: Vec::new() });
-            }
-            shares[at].ranks.push(rank);
+        match replica {
+            None => self.commons.directories.reset(self.spec.name(), Some(self.id)),
+            Some(_) => self.commons.directories.reopen(self.spec.name(), &ranks),
         }
-        Some(shares.into_iter().map(Arc::new).collect())
-    }
-
-    /// Moves ranks off lost nodes, if the group may restart.
-    async fn find_nodes(&self) -> Step<()> {
-        let group = self.spec.name();
-        loop {
-            let shares = self.current_shares();
-            let loss =
-                shares.iter().flatten().find_map(|share| Some(share.lost(group, &share.agent.loss()?)));
-            let mut cause = match (shares, loss) {
-                (Some(shares), None) => {
-                    self.shares.get_or_init(|| shares);
-                    return Ok(());
-                }
-                (_, Some(loss)) => loss,
-                (None, None) => Box::new(
-                    Report::new(ErrorKind::WorkerLost, "one of its nodes cannot be reached").in_group(group),
-                ),
-            };
-            if self.spec.max_restarts == 0 || self.commons.is_one_machine {
-                return Err(cause);
-            }
-            let unreachable = self.commons.agents.unreachable();
-            let known = unreachable.len();
-            let moved = self.commons.reserve(Want::Move { group: group.to_owned(), unreachable }).await;
-            // A spare that turns out to be unreachable is one more node to avoid.
-            if let Some(failure) = moved.err().filter(|_| self.commons.agents.unreachable().len() == known) {
-                cause.notes.push(format!("it could not be moved: {failure}"));
-                return Err(cause);
-            }
+        let reach = match (ranks.len() == self.spec.demand.world_size(), self.spec.mesh.0.is_empty()) {
+            (true, _) => Reach::All,
+            (false, false) => Reach::Replicas(self.spec.replicas().index),
+            (false, true) => Reach::Few,
+        };
+        if let Err(cause) = self.start(&shares, queue, reach).await {
+            let blamed =
+                shares.iter().find(|share| cause.rank.is_some_and(|rank| share.ranks.contains(&rank)));
+            return (self.tell)(Event::Lost(cause, blamed.unwrap_or(&shares[0]).id, None));
         }
+        if replica.is_some() {
+            queue.lock().open_replica(&ranks)
+        } else {
+            queue.lock().open()
+        }
+        (self.tell)(Event::Serving);
     }
 
-    /// Asks one node. `expected` picks the answer out.
-    async fn request<T>(
-        &self,
-        share: &Share,
-        ask: Ask,
-        expected: fn(Answer) -> Result<T, Answer>,
-    ) -> Step<T> {
-        let group = self.spec.name();
-        expected(share.agent.ask(self.id, ask).await.map_err(|why| share.lost(group, &why))?).map_err(
-            |answer| match answer {
-                Answer::Refused(why) => share.blame(group, why),
-                _ => share.lost(group, "gave an answer that makes no sense"),
-            },
-        )
-    }
-
-    fn watch(&self, share: &Arc<Share>) {
-        let (tell, group, weak) = (self.tell.clone(), self.spec.name().to_owned(), Arc::downgrade(share));
-        let (id, spec, commons) = (self.id, self.spec.clone(), self.commons.clone());
-        let berths = commons.berths(&group);
-        share.agent.watch(self.id, move |event| match event {
-            NodeEvent::Said(rank, message) => {
-                if let Some((share, berth)) = weak.upgrade().zip(berths.get(rank)) {
-                    super::introductions::answer(&commons, &spec, &share.agent, (id, rank, berth), message);
-                }
-            }
-            NodeEvent::Lost(why) => {
-                if let Some(share) = weak.upgrade() {
-                    tell(Event::Lost(share.lost(&group, &why)));
-                }
-            }
-            NodeEvent::Ended(RankEnded { rank, ending, place, output }) => {
-                let kind = if ending == Ending::Overdue { ErrorKind::Stopped } else { ErrorKind::WorkerLost };
-                let report = Report::new(kind, ending.to_string()).in_group(&group).on_rank(rank);
-                tell(Event::Lost(Box::new(Report { place: Some(place), output, ..report })));
-            }
+    async fn start(&self, shares: &[Arc<Share>], queue: &Arc<Queue>, reach: Reach) -> Step<()> {
+        let starts = shares.iter().zip(self.launch_specs(shares).await?).map(|(share, spec)| async move {
+            let (places, tell, id) = (self.launch(share, spec).await?, self.tell.clone(), share.id);
+            Step::Ok((
+                places,
+                share.connect(&self.commons, queue, move |cause| tell(Event::Lost(cause, id, None))).await?,
+            ))
         });
-    }
-
-    /// What each node is to start, in the order of the shares.
-    fn launch_specs(&self, master_port: u16, restart_count: usize) -> Vec<LaunchSpec> {
-        let Commons { config, settings, .. } = &*self.commons;
-        let (shares, berths) = (self.shares(), self.commons.berths(self.spec.name()));
-        let group = GroupIdentity {
-            name: self.spec.name().to_owned(),
-            world_size: berths.len(),
-            restart_count,
-            seed: settings.seed,
-            max_message: settings.max_message,
-            driver_args: own_args(),
-            launch: self.id,
-            mesh: self.spec.mesh.clone(),
-            straggler_warning: settings.straggler_warning,
-            token: self.commons.peer_token.clone(),
-        };
-        let neighbours = self.commons.ranks_by_node();
-        let spec = |share: &Arc<Share>| {
-            let contact = &share.agent.contact;
-            let threads = environment::thread_count(
-                &self.spec,
-                &contact.inventory,
-                neighbours.get(&contact.id).copied().unwrap_or(1),
-            );
-            LaunchSpec { group: group.clone(), ranks: Vec::new(), threads }
-        };
-        let mut specs: Vec<LaunchSpec> = shares.iter().map(spec).collect();
-        let inventories: HashMap<_, _> =
-            shares.iter().map(|share| (share.agent.contact.id, &share.agent.contact.inventory)).collect();
-        let rendezvous =
-            [(MASTER_ADDR, shares[0].agent.contact.ip.to_string()), (MASTER_PORT, master_port.to_string())];
-        let inventory = |node| inventories.get(&node).copied().unwrap_or(&shares[0].agent.contact.inventory);
-        for mut setup in environment::setups(config, &self.spec, &berths, inventory) {
-            setup.env.extend(rendezvous.clone().map(|(name, value)| (name.to_owned(), value)));
-            if let Some(spec) = specs.get_mut(setup.seat.node_rank) {
-                spec.ranks.push(setup);
-            }
-        }
-        specs
-    }
-
-    async fn start(&self, queue: &Arc<Queue>, restart_count: usize) -> Step<()> {
-        let shares = self.shares();
-        self.commons.directories.reset(self.spec.name(), Some(self.id));
-        shares.iter().for_each(|share| self.watch(share));
-        let port = self
-            .request(&shares[0], Ask::Port, |answer| {
-                if let Answer::Port(port) = answer { Ok(port) } else { Err(answer) }
-            })
-            .await?;
-        let starts =
-            shares.iter().zip(self.launch_specs(port, restart_count)).map(|(share, spec)| async move {
-                let started =
-                    |answer| if let Answer::Started(places) = answer { Ok(places) } else { Err(answer) };
-                let places = self.request(share, Ask::Start(Box::new(spec)), started).await?;
-                Step::Ok((
-                    places,
-                    self.claim_lanes(share).await.map_err(|cause| self.unconnected(share, &cause))?,
-                ))
-            });
-        let mut places = Vec::new();
-        let mut routes = Routes::default();
-        for (share, (started, way)) in shares.iter().zip(try_join_all(starts.collect::<Vec<_>>()).await?) {
-            places.extend(started);
-            self.route(share, way, queue, &mut routes)
-                .map_err(|cause| self.unconnected(share, &cause.into()))?;
-        }
-        places.sort_by_key(|(rank, _)| *rank);
-        let rebuilds = queue.lock().attach(routes, places.into_iter().map(|(_, place)| place).collect());
+        let (places, routes): (Vec<_>, Vec<_>) =
+            try_join_all(starts.collect::<Vec<_>>()).await?.into_iter().unzip();
+        let rebuilds = queue.lock().attach(routes.into_iter().flatten().collect(), places.concat());
         for rebuild in rebuilds {
-            if let Err(failure) = queue.submit(rebuild).await {
+            if let Err(failure) = queue.submit(Submission { reach, ..rebuild }).await {
                 let message = format!(
                     "failed in `{}` during a restart: {}",
                     failure.function.as_deref().unwrap_or_default(),
@@ -287,106 +168,87 @@ impl Run {
                 ));
             }
         }
-        queue.lock().open();
         Ok(())
     }
 
-    fn unconnected(&self, share: &Share, cause: &NetError) -> Box<Report> {
-        share.blame(self.spec.name(), format!("could not be connected to: {cause}"))
-    }
-
-    async fn claim_lanes(&self, share: &Share) -> Result<Way, NetError> {
-        let (agent, hello, count) =
-            (share.agent.clone(), Hello::Lanes(self.commons.id, self.id), share.ranks.len());
-        // On the data runtime, which then owns the socket.
-        let claim = DATA.run(async move {
-            let socket = match agent.open(&hello).await? {
-                Connection::Local(socket) => socket,
-                stream @ Connection::Remote(_) => return Ok(Way::Relay(stream)),
-            };
-            let mut ends = Vec::with_capacity(count);
-            for _ in 0..count {
-                let descriptors =
-                    socket.async_io(Interest::READABLE, || receive_descriptors(&socket)).await?;
-                ends.push(LaneEnd::from_descriptors(&mut descriptors.into_iter())?);
-            }
-            Ok(Way::Lanes(ends))
-        });
-        claim.await?
-    }
-
-    fn route(&self, share: &Arc<Share>, way: Way, queue: &Arc<Queue>, routes: &mut Routes) -> io::Result<()> {
-        let max_message = self.commons.settings.max_message;
-        let (tell, group) = (self.tell.clone(), self.spec.name().to_owned());
-        match way {
-            Way::Relay(stream) => {
-                let lost = share.clone();
-                let broken = move |cause| {
-                    tell(Event::Lost(lost.lost(&group, &format!("broke off the stream of calls ({cause})"))))
-                };
-                queue.connect_relay(routes, &share.ranks, (stream, max_message), broken);
-            }
-            Way::Lanes(ends) => {
-                for (&rank, end) in share.ranks.iter().zip(ends) {
-                    let (tell, report) =
-                        (tell.clone(), Report::new(ErrorKind::WorkerLost, "").in_group(&group).on_rank(rank));
-                    let broken = move |cause| {
-                        tell(Event::Lost(Box::new(Report {
-                            message: format!("sent a reply that cannot be read: {cause}"),
-                            ..report
-                        })))
-                    };
-                    queue.connect_lane(routes, rank, end.open_as_caller(max_message)?, broken)?;
-                }
-            }
+    /// Stops listening to a replica, and ends its processes. The future tells when they are gone.
+    pub fn retire(
+        self: &Arc<Self>,
+        replica: usize,
+        grace: Duration,
+    ) -> impl Future<Output = ()> + Send + use<> {
+        let mut shares = self.shares.lock();
+        let old: Vec<_> = shares.current.extract_if(.., |share| share.replica == replica).collect();
+        shares.retired.extend(old.iter().cloned());
+        let (run, stopped) = (self.clone(), stop(old, StopMode::Abandon, grace));
+        async move {
+            let _ = stopped.await;
+            run.shares.lock().retired.retain(|share| share.replica != replica);
         }
-        Ok(())
     }
 
     /// Shortens a stop that is under way, and has the ranks take no further call.
     pub fn hasten(&self, grace: Duration) {
-        self.shares()
+        self.shares
+            .lock()
+            .current
             .iter()
-            .for_each(|share| drop(share.agent.ask(self.id, Ask::Stop(StopMode::Abandon, grace))));
+            .for_each(|share| drop(share.agent.ask(share.id, Ask::Stop(StopMode::Abandon, grace))));
     }
 
     /// Ends the processes on all nodes at once. [`Event::Stopped`] follows.
     pub fn stop(self: Arc<Self>, mode: StopMode, grace: Duration) {
-        let asked: Vec<_> =
-            self.shares().iter().map(|share| share.agent.ask(self.id, Ask::Stop(mode, grace))).collect();
+        let shares = self.shares.lock();
+        let stopped = stop(
+            shares.current.iter().chain(&shares.retired).chain(&shares.lease).cloned().collect(),
+            mode,
+            grace,
+        );
+        drop(shares);
         tokio::spawn(async move {
-            let answers =
-                join_all(asked.into_iter().map(|asked| tokio::time::timeout(grace + KILL_PATIENCE, asked)))
-                    .await;
-            let (group, mut overdue, mut outcome) = (self.spec.name(), Vec::new(), Ok(()));
-            for (share, answer) in self.shares().iter().zip(answers) {
-                share.agent.unwatch(self.id);
-                match answer {
-                    Ok(Ok(Answer::Stopped(ranks))) => overdue.extend(ranks),
-                    // A lost node ends its own workers.
-                    Ok(_) => {}
-                    Err(_) => {
-                        let report = share.blame(group, "a process on this node survives SIGKILL; it is probably stuck in a device driver".to_owned());
-                        outcome = Err(Report { kind: ErrorKind::Timeout, ..*report }.into());
-                    }
-                }
-            }
+            let (outcome, group, grace) =
+                (stopped.await, self.spec.name(), humantime::format_duration(grace));
             self.commons.directories.reset(group, None);
-            overdue.sort_unstable();
-            let grace = humantime::format_duration(grace);
-            let warning = (!overdue.is_empty()).then(|| {
-                format!(
-                    "group `{group}`: {} did not finish within {grace}, and had to be ended",
-                    list_of("rank", overdue)
-                )
-            });
-            (self.tell)(Event::Stopped(outcome.map(|()| warning)));
+            let warning = |overdue: Vec<usize>| {
+                (!overdue.is_empty()).then(|| {
+                    format!(
+                        "group `{group}`: {} did not finish within {grace}, and had to be ended",
+                        list_of("rank", overdue)
+                    )
+                })
+            };
+            (self.tell)(Event::Stopped(outcome.map(warning)));
         });
     }
 }
 
-/// How calls reach one node's ranks.
-enum Way {
-    Lanes(Vec<LaneEnd>),
-    Relay(Connection),
+/// Asks now. The future gives the ranks that had to be signalled.
+fn stop(
+    shares: Vec<Arc<Share>>,
+    mode: StopMode,
+    grace: Duration,
+) -> impl Future<Output = Result<Vec<usize>, Error>> + Send {
+    let asked: Vec<_> =
+        shares.iter().map(|share| share.agent.ask(share.id, Ask::Stop(mode, grace))).collect();
+    async move {
+        let answers =
+            join_all(asked.into_iter().map(|asked| tokio::time::timeout(grace + KILL_PATIENCE, asked))).await;
+        let (mut overdue, mut outcome) = (BTreeSet::new(), Ok(()));
+        for (share, answer) in shares.iter().zip(answers) {
+            share.agent.unwatch(share.id);
+            match answer {
+                Ok(Ok(Answer::Stopped(ranks))) => overdue.extend(ranks),
+                // A lost node ends its own workers.
+                Ok(_) => {}
+                Err(_) => {
+                    let report = share.blame(
+                        "a process on this node survives SIGKILL; it is probably stuck in a device driver"
+                            .to_owned(),
+                    );
+                    outcome = Err(Report { kind: ErrorKind::Timeout, ..*report }.into());
+                }
+            }
+        }
+        outcome.map(|()| overdue.into_iter().collect())
+    }
 }

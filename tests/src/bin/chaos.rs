@@ -1,5 +1,8 @@
 //! Makes seeded faults in every phase of a job, and checks that nothing hangs, goes wrong or is left behind.
 
+use futures::StreamExt;
+use rankwise_tests::drills::cargo;
+use rankwise_tests::server::ServerGroup;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -29,6 +32,10 @@ enum Phase {
     Call,
     Idle,
     Snapshot,
+    Buffers,
+    Stream,
+    Balance,
+    Remote,
     Restart,
     Shutdown,
 }
@@ -102,6 +109,78 @@ impl Chaos {
         Ok(())
     }
 
+    /// A fault with data in flight. Whatever does arrive must be right. Gives the outcome of the call that was struck.
+    async fn strike_data(
+        &mut self,
+        server: &ServerGroup,
+        phase: Phase,
+        (rank, act): (usize, Act),
+    ) -> anyhow::Result<Result<(), Error>> {
+        // Takes the news of earlier restarts, if any is owed.
+        let _ = server.tallies().await;
+        Ok(match phase {
+            Phase::Buffers => {
+                let (struck, mut calls) = (self.rng.usize(..6), Vec::new());
+                for at in 0..6 {
+                    let sent = cargo(&mut self.rng, 1);
+                    calls.push((
+                        server.echo(sent.clone(), (at == struck).then(|| act.clone())).start().await,
+                        sent,
+                    ));
+                }
+                let mut outcome = Ok(());
+                for (call, sent) in calls {
+                    let echo = call.await;
+                    ensure!(echo.as_ref().ok().is_none_or(|echo| *echo == sent), "a buffer was changed");
+                    outcome = outcome.and(echo.map(drop));
+                }
+                outcome
+            }
+            Phase::Stream => match server.count(u64::MAX, None, Some((self.rng.u64(..2000), act))).await {
+                Ok(items) => {
+                    let (mut items, mut next) = (items.collect::<Vec<_>>().await, vec![0; self.ranks]);
+                    let last = items.pop().context("a stream ended with no word")?;
+                    for (rank, number) in items.into_iter().collect::<Result<Vec<_>, _>>()? {
+                        ensure!(
+                            std::mem::replace(&mut next[rank], number + 1) == number,
+                            "an item was lost or repeated"
+                        );
+                    }
+                    last.map(drop)
+                }
+                Err(error) => Err(error),
+            },
+            Phase::Balance => {
+                let Act::On(_, act) = act else { bail!("a fault is for one rank") };
+                let life = server.lives().await?;
+                match server
+                    .share_out((0..200).collect(), (self.rng.u64(..200), Act::InLife(life, act)))
+                    .await
+                {
+                    Ok(shared) => {
+                        ensure!(
+                            shared.into_iter().map(|(item, _)| item).eq(0..200),
+                            "an item was lost or repeated"
+                        );
+                        server.tallies().await.map(drop)
+                    }
+                    Err(error) => Err(error),
+                }
+            }
+            _ => {
+                let ids = Vec::from_iter(0..self.rng.u64(1..200));
+                let rows = server.store(ids.clone()).await?;
+                let struck = server.anywhere(Some(act)).on_rank(rank).start().await;
+                let fetched = rows.fetch().await.map(|rows| rows.ids).map_err(|error| error.kind());
+                ensure!(
+                    fetched == Ok(ids) || fetched == Err(ErrorKind::WorkerLost),
+                    "a fetch gave {fetched:?}"
+                );
+                struck.await.map(drop)
+            }
+        })
+    }
+
     /// One cluster's life.
     async fn episode(&mut self, liveness: Duration) -> anyhow::Result<()> {
         const ALL: &[Kind] = &[Kind::Kill, Kind::Freeze, Kind::Panic, Kind::Exit];
@@ -121,6 +200,7 @@ impl Chaos {
         // The constructor's fault strikes in the first restart, and is healed by the second.
         let (_, _, act) = self.fault(Phase::Restart, ALL);
         let probe = ProbeGroup::spawn(&cluster, Some(Act::InLife(1, Box::new(act)))).await?;
+        let server = ServerGroup::spawn(&cluster).await?;
         let mut model = Model::default();
         let mut has_restarted = false;
         for round in 0.. {
@@ -128,13 +208,30 @@ impl Chaos {
             if round >= 3 && has_restarted {
                 break;
             }
-            let phase = [Phase::Call, Phase::Idle, Phase::Snapshot][self.rng.usize(..3)];
+            let phases = [
+                Phase::Call,
+                Phase::Idle,
+                Phase::Snapshot,
+                Phase::Buffers,
+                Phase::Stream,
+                Phase::Balance,
+                Phase::Remote,
+            ];
+            let phase = phases[self.rng.usize(..phases.len())];
             let (kind, rank, act) = self.fault(phase, if phase == Phase::Idle { &ALL[..2] } else { ALL });
             let outcome = match phase {
                 Phase::Call => probe.act(act).await,
                 Phase::Snapshot => {
                     probe.arrange(None, Some(act)).await?;
                     probe.snapshot().await
+                }
+                Phase::Buffers | Phase::Stream | Phase::Balance | Phase::Remote => {
+                    let outcome = self.strike_data(&server, phase, (rank, act)).await?;
+                    ensure!(
+                        probe.log().await.is_ok() == (kind == Kind::Panic),
+                        "a restart was silent, or was made up"
+                    );
+                    outcome
                 }
                 _ => {
                     if kind == Kind::Kill {

@@ -1,5 +1,6 @@
 //! A driver that does what its standard input says.
 
+use rankwise_tests::server::ServerGroup;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -17,6 +18,7 @@ struct Puppet {
     cluster: Option<Cluster>,
     probes: Vec<ProbeGroup>,
     turn: usize,
+    streams: Vec<rankwise::Streaming<usize>>,
     background: JoinSet<Result<(), Error>>,
     joining: Arc<AtomicBool>,
 }
@@ -100,6 +102,10 @@ impl Puppet {
                 ctrl_c.await;
                 probe().act(act).await?;
             }
+            Order::Drill(drill) => drill.run(self.cluster.as_ref().expect("a cluster")).await?,
+            Order::OpenStream => self
+                .streams
+                .push(ServerGroup::spawn(self.cluster.as_ref().expect("a cluster")).await?.stall().await?),
             Order::Exit(status) => std::process::exit(status),
             Order::Panic => panic!("the driver panics on purpose"),
         }

@@ -1,7 +1,8 @@
 //! Data that crosses between hosts.
 
 use rankwise::ErrorKind;
-use rankwise_tests::hosts::Hosts;
+use rankwise_tests::drills::{self, Drill};
+use rankwise_tests::hosts::{Hosts, run};
 use rankwise_tests::probe::Act;
 use rankwise_tests::puppet::Order;
 use rankwise_tests::reference;
@@ -33,4 +34,26 @@ fn every_collective_matches_its_reference_across_three_hosts() {
     driver.order(&Order::Turn(2));
     driver.order(&Order::Act(Act::Across("g7".into(), "g3".into())));
     driver.order(&Order::Join);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn buffers_streams_remotes_and_replicas_work_across_hosts() {
+    let hosts = Hosts::new(3);
+    let mut nodes = hosts.job(PUPPET);
+    nodes[0].order(&Order::Start(drills::CONFIG.into()));
+    for drill in [Drill::Buffers, Drill::Streams, Drill::Remotes, Drill::Replicas] {
+        nodes[0].order(&Order::Drill(drill));
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_broadcast_crosses_to_a_node_once() {
+    let hosts = Hosts::new(2);
+    let mut nodes = hosts.job(PUPPET);
+    nodes[0].bring_up("device_groups: {g: {device: CPU, ranks: 8, workers: default}}");
+    nodes[0].order(&Order::Act(Act::Await("x".repeat(4 << 20).into()).on(99)));
+    let received = run(hosts.command(1, "cat").arg("/sys/class/net/eth0/statistics/rx_bytes"));
+    assert!((4 << 20..5 << 20).contains(&received.trim().parse::<usize>().unwrap()), "{received}");
 }

@@ -90,10 +90,10 @@ async fn a_timeout_fires_while_nobody_polls() {
 async fn one_byte_over_the_limit_is_refused_and_the_worker_lives() {
     const LIMIT: usize = 1 << 20;
     let (_cluster, probe) = start(cpu(2, 0).max_message(LIMIT as u64)).await;
-    // A text this long has 5 bytes before it, and the number 0 takes 1.
-    probe.exchange("x".repeat(LIMIT - 6), 0).await.unwrap();
-    assert_eq!(probe.exchange(String::new(), LIMIT - 5).await.unwrap().len(), LIMIT - 5);
-    for call in [probe.exchange("x".repeat(LIMIT - 5), 0), probe.exchange(String::new(), LIMIT - 4)] {
+    // A text this long takes 25 bytes more than its length, and the number 0 takes 13.
+    probe.exchange("x".repeat(LIMIT - 38), 0).await.unwrap();
+    assert_eq!(probe.exchange(String::new(), LIMIT - 25).await.unwrap().len(), LIMIT - 25);
+    for call in [probe.exchange("x".repeat(LIMIT - 37), 0), probe.exchange(String::new(), LIMIT - 24)] {
         let error = call.await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::TooLarge);
         assert_says!(error, "1048577 bytes", "limit is 1048576 bytes", "`max_message`");

@@ -1,5 +1,6 @@
 //! Whole-system tests on one machine, with real processes.
 
+mod buffers;
 mod calls;
 mod collectives;
 mod command;
@@ -8,6 +9,7 @@ mod dispatch;
 mod failures;
 mod output;
 mod recovery;
+mod serving;
 mod shutdown;
 mod workers;
 
@@ -40,4 +42,9 @@ fn await_touch(path: &Path, ranks: usize) {
 
 fn touched(path: &Path, ranks: usize) -> bool {
     (0..ranks).all(|rank| path.with_extension(rank.to_string()).exists())
+}
+
+async fn drill(drill: rankwise_tests::drills::Drill) {
+    let config = rankwise::Config::from_yaml(rankwise_tests::drills::CONFIG).unwrap();
+    drill.run(&rankwise::Cluster::start(config).await.unwrap()).await.unwrap();
 }

@@ -77,7 +77,7 @@ proptest! {
         encoder.put(&bits.iter().copied().map(f32::from_bits).collect::<Vec<_>>()).unwrap();
         encoder.put(&f64::from_bits(wide)).unwrap();
         let payload = encoder.finish();
-        let mut decoder = Decoder::new(&payload);
+        let mut decoder = Decoder::new(payload);
         prop_assert_eq!(decoder.take::<Vec<f32>>().unwrap().into_iter().map(f32::to_bits).collect::<Vec<_>>(), bits);
         prop_assert_eq!(decoder.take::<f64>().unwrap().to_bits(), wide);
     }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::net::LocalName;
+use crate::net::{Connection, LocalName, NetError, Token};
 
 /// One start of one device group, within a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -17,6 +17,16 @@ pub struct Doorway {
     pub local: LocalName,
     /// On its node's address, if the job has other nodes.
     pub port: Option<u16>,
+}
+
+impl Doorway {
+    /// Within the machine if the rank is there, and else at `ip`.
+    pub(crate) async fn dial(&self, ip: IpAddr, token: &Token) -> Result<Connection, NetError> {
+        match (Connection::dial_local(&self.local).await, self.port) {
+            (Err(_), Some(port)) => Connection::dial((ip, port), token).await,
+            (local, _) => local,
+        }
+    }
 }
 
 /// One rank's entry.

@@ -38,7 +38,7 @@ pub enum Kind {
 }
 
 /// Closed to other crates, so that it can grow.
-pub trait Sealed: bytemuck::Pod + Send + Sync {
+pub trait Sealed: bytemuck::Pod + Send + Sync + Serialize + serde::de::DeserializeOwned {
     /// Which type this is.
     const KIND: Kind;
 
@@ -46,7 +46,7 @@ pub trait Sealed: bytemuck::Pod + Send + Sync {
     fn reduce(into: &mut [Self], parts: &[&[u8]], op: ReduceOp);
 }
 
-/// A number that collectives can carry: an integer of up to 64 bits, `f32`, `f64`, or the `half` crate's `f16` or `bf16`.
+/// A number that collectives and buffers can carry: an integer of up to 64 bits, `f32`, `f64`, or the `half` crate's `f16` or `bf16`.
 pub trait Element: Sealed {}
 
 fn values<T: bytemuck::Pod>(bytes: &[u8]) -> impl Iterator<Item = T> {

@@ -144,12 +144,13 @@ impl Comm {
 }
 
 fn encode<V: Serialize>(value: &V) -> Result<Payload, Error> {
-    Payload::of(value)
+    crate::codec::encode_value(value)
+        .map(Payload::from)
         .map_err(|cause| error(ErrorKind::Argument, format!("the value cannot be sent: {cause}")))
 }
 
 fn decode<V: DeserializeOwned>(payload: &Payload) -> Result<V, Error> {
-    payload.value().map_err(|cause| {
+    crate::codec::decode_value(payload.bytes()).map_err(|cause| {
         error(ErrorKind::Collective, format!("another rank's value cannot be read: {cause}"))
     })
 }

@@ -8,7 +8,8 @@ use super::signature::Signature;
 use crate::codec::Payload;
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, error, list_of};
-use crate::protocol::Identity;
+use crate::protocol::{Identity, Reach};
+use crate::timeline;
 
 #[derive(Clone)]
 pub(super) enum Members {
@@ -65,6 +66,16 @@ pub(super) struct Session<'a> {
     pub fabric: Option<&'a Arc<Fabric>>,
     /// The collective, and its number in the sequence, once it is agreed on.
     current: Cell<Option<(Signature, u64)>>,
+    /// Only if the timeline is on.
+    start: Option<std::time::Instant>,
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        if let Some((start, (signature, _))) = self.start.zip(self.current.get()) {
+            timeline::record(timeline::Kind::Collective, signature.to_string(), String::new(), start);
+        }
+    }
 }
 
 impl<'a> Session<'a> {
@@ -75,9 +86,14 @@ impl<'a> Session<'a> {
             sequence: context.sequence(),
             fabric: context.fabric(),
             current: Cell::new(None),
+            start: timeline::is_on().then(std::time::Instant::now),
         };
-        if !context.is_everywhere() && session.size() > 1 {
-            let problem = "a collective needs all of its ranks, and this call runs on only some; remove `on_rank`, `skip_empty` or `execute`";
+        let is_reached = match (context.reach(), team.line) {
+            (Reach::Replicas(replicas), Line::Axis(axis)) => axis != replicas,
+            (reach, _) => reach == Reach::All,
+        };
+        if !is_reached && session.size() > 1 {
+            let problem = "a collective needs all of its ranks, and this call runs on only some; remove `on_rank`, `skip_empty`, `execute` or `balance`, or within a replica use `.axis(…)`";
             return Err(error(ErrorKind::Collective, problem));
         }
         Ok(session)
@@ -136,6 +152,7 @@ impl<'a> Session<'a> {
 
     /// Sends to one rank, outside the order of collectives.
     pub fn post(&self, to: usize, signature: Signature, bytes: &[u8]) -> Result<(), Error> {
+        self.current.update(|current| current.or(Some((signature, 0))));
         self.fabric_for(to)?.send(
             self.sequence,
             [(self.member(to), bytes)],
@@ -146,6 +163,7 @@ impl<'a> Session<'a> {
 
     /// Takes what [`Self::post`] sent.
     pub fn collect(&self, from: usize, signature: Signature) -> Result<Payload, Error> {
+        self.current.update(|current| current.or(Some((signature, 0))));
         let fabric = self.fabric_for(from)?;
         let awaited =
             Awaited { doing: Some((signature, 0)), ..self.awaited(from, Channel::Direct(self.team.line)) };
@@ -170,6 +188,7 @@ impl<'a> Session<'a> {
         share: impl Fn(usize) -> &'b [u8],
     ) -> Result<Vec<Payload>, Error> {
         let mut shares = vec![Payload::default(); self.size()];
+        self.current.set(Some((signature, 0)));
         let Some(fabric) = self.fabric.filter(|_| self.size() > 1) else { return Ok(shares) };
         self.current.set(Some((signature, fabric.next_number(self.sequence))));
         let channel = Channel::Collective(self.team.line);

@@ -1,9 +1,11 @@
-//! A frame is a prefix with two lengths, a header of ours, and a user's payload.
+//! A frame is a prefix with three lengths, a header of ours, a table of blocks, a user's bytes, and those blocks
+//! that do not travel by reference.
 
 use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter};
 
+use crate::buffer::Draft;
 use crate::codec::Payload;
 
 /// Between pieces of a long payload, other groups' streams get a turn.
@@ -21,59 +23,112 @@ pub struct Frame<H> {
     pub payload: Payload,
 }
 
+/// A block's entry in the table.
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub len: usize,
+    pub is_by_reference: bool,
+}
+
+impl Entry {
+    const LEN: usize = 8;
+
+    pub fn write(self, into: &mut Vec<u8>) {
+        into.extend_from_slice(&((self.len as u64) << 1 | u64::from(self.is_by_reference)).to_le_bytes());
+    }
+}
+
 /// The lengths that open a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Prefix {
-    /// The header's length.
-    pub header: usize,
-    /// The payload's length.
-    pub payload: usize,
+pub(super) struct Prefix {
+    header: usize,
+    blocks: usize,
+    pub bytes: usize,
+}
+
+fn too_long() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "a frame is longer than the limit")
 }
 
 impl Prefix {
-    /// The encoded length.
-    pub const LEN: usize = 12;
+    pub const LEN: usize = 16;
 
-    /// The prefix and `header`, encoded into `into`, for a payload of `payload` bytes.
-    ///
-    /// # Errors
-    /// When the header cannot be encoded.
-    pub fn write<H: serde::Serialize>(header: &H, payload: usize, into: &mut Vec<u8>) -> io::Result<()> {
+    /// Appends the prefix and `header`. The table is to follow.
+    pub fn write<H: serde::Serialize>(
+        header: &H,
+        bytes: usize,
+        blocks: usize,
+        into: &mut Vec<u8>,
+    ) -> io::Result<()> {
         let start = into.len();
         into.extend_from_slice(&[0; 4]);
-        into.extend_from_slice(&(payload as u64).to_le_bytes());
+        into.extend_from_slice(&u32::try_from(blocks).map_err(io::Error::other)?.to_le_bytes());
+        into.extend_from_slice(&(bytes as u64).to_le_bytes());
         rmp_serde::encode::write(into, header).map_err(io::Error::other)?;
         let length = u32::try_from(into.len() - start - Self::LEN).map_err(io::Error::other)?;
         into[start..start + 4].copy_from_slice(&length.to_le_bytes());
         Ok(())
     }
 
-    /// Reads a prefix.
-    ///
-    /// # Errors
-    /// When a length is beyond its limit.
     pub fn read(bytes: &[u8; Self::LEN], max_payload: u64) -> io::Result<Self> {
-        let [a, b, c, d, payload @ ..] = *bytes;
-        let (header, payload) = (u32::from_le_bytes([a, b, c, d]) as usize, u64::from_le_bytes(payload));
-        match usize::try_from(payload) {
-            Ok(len) if header <= MAX_HEADER && payload <= max_payload => Ok(Self { header, payload: len }),
-            _ => Err(io::Error::new(io::ErrorKind::InvalidData, "a frame is longer than the limit")),
-        }
+        let [a, b, c, d, e, f, g, h, bytes @ ..] = *bytes;
+        let (header, blocks, bytes) = (
+            u32::from_le_bytes([a, b, c, d]) as usize,
+            u32::from_le_bytes([e, f, g, h]),
+            u64::from_le_bytes(bytes),
+        );
+        let fits = header <= MAX_HEADER
+            && bytes.saturating_add(u64::from(blocks) * Entry::LEN as u64) <= max_payload;
+        usize::try_from(bytes)
+            .ok()
+            .filter(|_| fits)
+            .map(|bytes| Self { header, blocks: blocks as usize, bytes })
+            .ok_or_else(too_long)
     }
 
-    /// Room for the payload.
-    ///
-    /// # Errors
-    /// When there is not that much memory.
+    /// The length of the header and the table.
+    pub fn head(self) -> usize {
+        self.header + self.blocks * Entry::LEN
+    }
+
+    /// Reads the header and the table.
+    pub fn parse<H: serde::de::DeserializeOwned>(self, head: &[u8]) -> io::Result<H> {
+        crate::codec::decode_message(&head[..self.header])
+    }
+
+    pub fn table(self, head: &[u8], max_payload: u64) -> io::Result<Vec<Entry>> {
+        let entries = head[self.header..].as_chunks().0.iter().map(|bits| u64::from_le_bytes(*bits));
+        let entries: Vec<Entry> =
+            entries.map(|bits| Entry { len: (bits >> 1) as usize, is_by_reference: bits & 1 == 1 }).collect();
+        let total =
+            entries.iter().fold(self.bytes as u64, |total, entry| total.saturating_add(entry.len as u64));
+        if total <= max_payload { Ok(entries) } else { Err(too_long()) }
+    }
+
+    /// Room for the bytes.
     pub fn allocate(self) -> io::Result<Vec<u8>> {
-        let mut payload = Vec::new();
-        payload.try_reserve_exact(self.payload).map_err(|_| io::ErrorKind::OutOfMemory)?;
-        Ok(payload)
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(self.bytes).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        Ok(bytes)
     }
 }
 
+/// Fills `into`, which grows only as bytes arrive.
+async fn read_up_to(stream: &mut (impl AsyncRead + Unpin), len: usize, into: &mut Vec<u8>) -> io::Result<()> {
+    let mut rest = stream.take(len as u64);
+    while into.len() < len {
+        if rest.read_buf(into).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        if rest.limit() > PIECE as u64 {
+            tokio::task::yield_now().await;
+        }
+    }
+    Ok(())
+}
+
 impl<H: serde::de::DeserializeOwned> Frame<H> {
-    /// Reads a frame from a stream.
+    /// Reads a frame from a stream. Its blocks go straight into shared memory, ready to be passed on.
     ///
     /// # Errors
     /// When the stream ends or holds something else.
@@ -81,19 +136,25 @@ impl<H: serde::de::DeserializeOwned> Frame<H> {
         let mut prefix = [0; Prefix::LEN];
         stream.read_exact(&mut prefix).await?;
         let prefix = Prefix::read(&prefix, max_payload)?;
-        let mut header = vec![0; prefix.header];
-        stream.read_exact(&mut header).await?;
-        let mut payload = prefix.allocate()?;
-        let mut rest = stream.take(prefix.payload as u64);
-        while payload.len() < prefix.payload {
-            if rest.read_buf(&mut payload).await? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
+        let (mut head, mut bytes, mut blocks) = (Vec::new(), prefix.allocate()?, Vec::new());
+        read_up_to(stream, prefix.head(), &mut head).await?;
+        read_up_to(stream, prefix.bytes, &mut bytes).await?;
+        for Entry { len, .. } in prefix.table(&head, max_payload)? {
+            // Fresh shared memory takes a millisecond for each MiB, which other groups must not wait for.
+            let mut draft = if len < 64 * PIECE {
+                Draft::new(len)?
+            } else {
+                tokio::task::spawn_blocking(move || Draft::new(len)).await??
+            };
+            for (index, piece) in draft.bytes_mut().chunks_mut(PIECE).enumerate() {
+                if index > 0 {
+                    tokio::task::yield_now().await;
+                }
+                stream.read_exact(piece).await?;
             }
-            if rest.limit() > 0 {
-                tokio::task::yield_now().await;
-            }
+            blocks.push(draft.finish());
         }
-        Ok(Self { header: crate::codec::decode_message(&header)?, payload: payload.into() })
+        Ok(Self { header: prefix.parse(&head)?, payload: Payload::new(bytes, blocks) })
     }
 }
 
@@ -103,14 +164,19 @@ impl<H: serde::Serialize> Frame<H> {
     /// # Errors
     /// When the stream fails.
     pub async fn write(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-        let mut head = Vec::with_capacity(64);
-        Prefix::write(&self.header, self.payload.bytes().len(), &mut head)?;
-        stream.write_all(&head).await?;
-        for (index, piece) in self.payload.bytes().chunks(PIECE).enumerate() {
-            if index > 0 {
-                tokio::task::yield_now().await;
+        let (mut head, bytes, blocks) =
+            (Vec::with_capacity(64), &self.payload.bytes()[..], self.payload.blocks());
+        Prefix::write(&self.header, bytes.len(), blocks.len(), &mut head)?;
+        blocks.iter().for_each(|block| Entry { len: block.len(), is_by_reference: false }.write(&mut head));
+        let parts: Vec<&[u8]> =
+            [&head[..], bytes].into_iter().chain(blocks.iter().map(|block| &block[..])).collect();
+        for part in parts {
+            for piece in part.chunks(PIECE) {
+                stream.write_all(piece).await?;
+                if piece.len() == PIECE {
+                    tokio::task::yield_now().await;
+                }
             }
-            stream.write_all(piece).await?;
         }
         Ok(())
     }

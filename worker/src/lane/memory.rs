@@ -1,13 +1,13 @@
-//! The shared memory of one lane: two rings, and a cancellation mark for each call in flight.
+//! The shared memory of one lane: two rings, and the marks of each call in flight.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
 
+use super::marks::Marks;
 use super::ring::Ring;
 use crate::ids::{CallId, MAX_IN_FLIGHT};
 
@@ -17,7 +17,7 @@ pub const CAPACITY: usize = 128 << 10;
 #[repr(C)]
 struct Header {
     rings: [Ring; 2],
-    cancelled: [AtomicU64; MAX_IN_FLIGHT],
+    marks: [Marks; MAX_IN_FLIGHT],
 }
 
 const SIZE: usize = size_of::<Header>() + 2 * CAPACITY;
@@ -84,22 +84,16 @@ impl LaneMemory {
         }
     }
 
-    /// Appends `len` published bytes to `into`.
+    /// Gives `len` published bytes to `sink`.
     #[inline]
-    pub(super) fn read(&self, direction: Direction, position: u64, len: usize, into: &mut Vec<u8>) {
+    pub(super) fn read(&self, direction: Direction, position: u64, len: usize, sink: &mut dyn FnMut(&[u8])) {
         for (from, len) in self.stretches(direction, position, len) {
             // SAFETY: the stretch lies in the mapping, and the cursors keep the writer off it.
-            into.extend_from_slice(unsafe { std::slice::from_raw_parts(from, len) });
+            sink(unsafe { std::slice::from_raw_parts(from, len) });
         }
     }
 
-    /// Marks a call. This bypasses the ring, which the worker does not read while it runs a call.
-    pub fn cancel(&self, call: CallId) {
-        self.header().cancelled[call.ticket()].store(call.to_bits(), Ordering::Relaxed);
-    }
-
-    /// Whether the call was marked.
-    pub fn is_cancelled(&self, call: CallId) -> bool {
-        self.header().cancelled[call.ticket()].load(Ordering::Relaxed) == call.to_bits()
+    pub(crate) fn marks(&self, call: CallId) -> &Marks {
+        &self.header().marks[call.ticket()]
     }
 }

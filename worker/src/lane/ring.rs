@@ -3,7 +3,7 @@
 //! It only hands out positions. Bytes become visible when the writer publishes them, so a writer that is
 //! killed in the middle leaves nothing half written.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use super::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
 /// What one end shows the other. It fills a cache line pair, so that the two ends never share one.
 #[repr(C, align(128))]

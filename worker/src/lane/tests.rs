@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::memory::CAPACITY;
 use super::*;
 
 fn lanes(max_payload: u64) -> (Lane, Lane) {
@@ -28,7 +29,7 @@ proptest! {
                 caller.send(&index, &pattern(index, len).into()).unwrap();
             }
             while !caller.flush() {
-                assert!(!caller.await_room() || caller.sleep());
+                assert!(!caller.await_room() || caller.bell().sleep());
             }
             caller
         });
@@ -36,7 +37,7 @@ proptest! {
             let frame: Frame<usize> = loop {
                 match worker.receive().unwrap() {
                     Some(frame) => break frame,
-                    None => assert!(!worker.await_bytes() || worker.sleep()),
+                    None => assert!(!worker.await_bytes() || worker.bell().sleep()),
                 }
             };
             prop_assert_eq!(frame.header, index);
@@ -54,7 +55,7 @@ fn a_writer_that_dies_inside_a_frame_delivers_only_the_frames_before() {
     drop(worker);
     assert_eq!(caller.receive::<u8>().unwrap().unwrap().header, 1);
     assert!(caller.receive::<u8>().unwrap().is_none());
-    assert!(caller.await_bytes() && !caller.sleep());
+    assert!(caller.await_bytes() && (0..3).any(|_| !caller.bell().sleep()));
 }
 
 #[test]

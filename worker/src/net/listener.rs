@@ -28,12 +28,12 @@ impl Listener {
         Self { sink: Arc::new(sink), tasks: Vec::new() }
     }
 
-    /// Listens within this machine, under a fresh name.
+    /// Listens within this machine, under a fresh name that tells what `kind` of process this is.
     ///
     /// # Errors
     /// When the process is out of descriptors.
-    pub fn listen_locally(&mut self) -> io::Result<LocalName> {
-        let name = LocalName(format!("rankwise-{:016x}", crate::ids::random_u64()?));
+    pub fn listen_locally(&mut self, kind: &str) -> io::Result<LocalName> {
+        let name = LocalName(format!("rankwise-{kind}-{:016x}", crate::ids::random_u64()?));
         let listener = std::os::unix::net::UnixListener::bind_addr(&name.address()?)?;
         listener.set_nonblocking(true)?;
         let listener = UnixListener::from_std(listener)?;

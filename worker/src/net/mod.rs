@@ -29,6 +29,19 @@ pub const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 pub struct LocalName(String);
 
 impl LocalName {
+    /// The names under which processes of this kind listen on this machine, whoever owns them.
+    pub fn all(kind: &str) -> Vec<Self> {
+        let (sockets, prefix) =
+            (std::fs::read("/proc/net/unix").unwrap_or_default(), format!("rankwise-{kind}-"));
+        let sockets = String::from_utf8_lossy(&sockets);
+        let names = sockets
+            .lines()
+            .filter_map(|line| line.rsplit_once(" @"))
+            .map(|(_, name)| name)
+            .filter(|name| name.starts_with(&prefix));
+        std::collections::BTreeSet::from_iter(names).into_iter().map(|name| Self(name.to_owned())).collect()
+    }
+
     fn address(&self) -> io::Result<std::os::unix::net::SocketAddr> {
         std::os::unix::net::SocketAddr::from_abstract_name(&self.0)
     }

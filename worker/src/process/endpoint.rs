@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ractor::{Actor, ActorProcessingErr, ActorRef};
@@ -10,7 +10,7 @@ use ractor::{Actor, ActorProcessingErr, ActorRef};
 use crate::background::{DATA, Task};
 use crate::comm::fabric::{self, Fabric};
 use crate::context::Rank;
-use crate::lane::Closer;
+
 use crate::link::{self, Closed, Side};
 use crate::net::Listener;
 use crate::protocol::{FromWorker, StopMode, ToWorker};
@@ -21,8 +21,7 @@ const LAST_RESORT: Duration = Duration::from_millis(2600);
 pub(super) struct Endpoint {
     pub rank: Arc<Rank>,
     pub fabric: Arc<Fabric>,
-    pub abandoned: Arc<AtomicBool>,
-    pub lane: Closer,
+    pub outlet: Arc<super::Outlet>,
 }
 
 pub(super) struct FromAgent(Result<ToWorker, Closed>);
@@ -41,8 +40,7 @@ impl Endpoint {
         self.rank.stopping.store(true, Ordering::Relaxed);
         self.fabric.halt(mode == StopMode::Abandon);
         if mode == StopMode::Abandon {
-            self.abandoned.store(true, Ordering::Relaxed);
-            self.lane.close();
+            self.outlet.close();
         }
     }
 }
@@ -75,6 +73,12 @@ impl Actor for Endpoint {
         match message {
             Ok(ToWorker::Stop(mode)) => self.stop(mode),
             Ok(ToWorker::Found(role, found)) => self.fabric.learn(role, found),
+            Ok(ToWorker::Free(id)) => {
+                drop(crate::remote::free(id).map(|hold| tokio::task::spawn_blocking(|| drop(hold))))
+            }
+            Ok(ToWorker::Inspect { watch }) => {
+                self.fabric.tell_activity(if watch { crate::timeline::watch() } else { Vec::new() })
+            }
             Err(_) => {
                 self.stop(StopMode::Abandon);
                 tokio::time::sleep(LAST_RESORT).await;

@@ -1,21 +1,28 @@
-//! The user's objects in one worker process.
+//! The user's objects in one worker process. Whatever their code does, short of ending the process, there is a reply.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
+use std::time::Instant;
 
+use super::{Executor, Invocation};
 use crate::codec::{Decoder, Payload};
 use crate::comm::fabric::{Fabric, Sequence};
 use crate::context::{Context, Rank, Scope};
 use crate::error::ErrorKind;
 use crate::failure::{Failure, guard};
-use crate::ids::ObjectId;
+use crate::ids::{CallId, ObjectId};
 use crate::lane::Frame;
-use crate::protocol::{Action, Reply, Request};
-use crate::registry::{Invocation, Object};
+use crate::protocol::{Action, News, Request};
+use crate::registry::{Object, WorkerKind, WorkerType};
+use crate::timeline::{self, Kind};
 
 struct Built {
-    object: Box<dyn Object>,
+    /// Only concurrent calls have clones.
+    object: Rc<dyn Object>,
+    worker: &'static WorkerType,
     scope: Arc<Scope>,
 }
 
@@ -31,72 +38,149 @@ impl Built {
     }
 }
 
-pub(super) struct Objects<'a> {
-    rank: Arc<Rank>,
-    fabric: Arc<Fabric>,
-    runtime: &'a tokio::runtime::Runtime,
-    built: BTreeMap<ObjectId, Built>,
+/// A call between its start and its reply.
+struct Running {
+    call: CallId,
+    name: &'static str,
+    start: Instant,
 }
 
-impl<'a> Objects<'a> {
-    pub fn new(rank: Arc<Rank>, fabric: Arc<Fabric>, runtime: &'a tokio::runtime::Runtime) -> Self {
-        Self { rank, fabric, runtime, built: BTreeMap::new() }
-    }
-
-    /// Carries out one request. Whatever user code does, short of ending the process, there is a reply.
-    pub fn run(&mut self, Frame { header, payload }: Frame<Request>) -> (Reply, Payload) {
-        let call = header.call;
-        let limit = self.rank.identity.group.max_message;
-        let failure = match self.act(header, &payload) {
-            Ok(result) if result.size() <= limit => return (Reply { call, failure: None }, result),
-            Ok(result) => Failure::too_large("the result takes", result.size(), limit),
-            Err(failure) => failure,
-        };
-        (Reply { call, failure: Some(Box::new(failure)) }, Payload::default())
-    }
-
-    fn act(&mut self, request: Request, arguments: &Payload) -> Result<Payload, Failure> {
-        let Request { call, object, action, answer, is_everywhere } = request;
-        let runtime = self.runtime;
-        let invocation =
-            |context| Invocation { context, arguments: Decoder::new(arguments), runtime, answer };
-        match action {
-            Action::Create { kind, roles } => {
-                let unknown =
-                    || Failure::new(ErrorKind::Spawn, "this executable has no such worker type".to_owned());
-                let construct = kind.constructor().ok_or_else(unknown)?;
-                let dropped = AtomicBool::new(false);
-                let scope = Arc::new(Scope { rank: self.rank.clone(), object, roles: Some(roles), dropped });
-                let made = guard(|| construct(&mut invocation(Context::new(scope.clone(), None, true))))
-                    .map_err(|mut failure| {
-                        scope.dropped.store(true, Ordering::Relaxed);
-                        self.fabric.end(Sequence::Object(object), Some(&mut failure));
-                        failure
-                    })?;
-                self.built.insert(object, Built { object: made, scope });
-                Ok(Payload::default())
-            }
-            Action::Invoke(function) => {
-                let missing = || Failure::new(ErrorKind::Stopped, "the object does not exist".to_owned());
-                let built = self.built.get_mut(&object).ok_or_else(missing)?;
-                let context = Context::new(built.scope.clone(), Some(call), is_everywhere);
-                self.fabric.begin(call);
-                let mut result = guard(|| built.object.invoke(function, &mut invocation(context)));
-                self.fabric.end(Sequence::Call(call), result.as_mut().err());
-                result
-            }
-            Action::Destroy => {
-                self.built.remove(&object).map_or(Ok(Payload::default()), |built| built.destroy(&self.fabric))
+impl Running {
+    fn end(self, executor: &Executor, kind: Kind, mut result: Result<Payload, Failure>) {
+        executor.fabric.end(Sequence::Call(self.call), result.as_mut().err());
+        if timeline::is_on() {
+            timeline::record(kind, self.name.to_owned(), String::new(), self.start);
+            timeline::flush();
+        }
+        match result {
+            Ok(result) => executor.outlet.send(News::Done(self.call), &result),
+            Err(failure) => {
+                executor.outlet.send(News::Failed(self.call, Box::new(failure)), &Payload::default())
             }
         }
     }
 }
 
-impl Drop for Objects<'_> {
+fn missing() -> Failure {
+    Failure::new(ErrorKind::Stopped, "the object does not exist".to_owned())
+}
+
+pub(super) struct Objects {
+    rank: Arc<Rank>,
+    executor: Rc<Executor>,
+    built: BTreeMap<ObjectId, Built>,
+}
+
+impl Objects {
+    pub fn new(rank: Arc<Rank>, executor: Rc<Executor>) -> Self {
+        Self { rank, executor, built: BTreeMap::new() }
+    }
+
+    fn begin(&self, request: &Request) -> Running {
+        let worker = self.built.get(&request.object).map(|built| built.worker);
+        let name = match &request.action {
+            Action::Create { kind, .. } => kind.worker().map(|worker| worker.constructor_name),
+            Action::Invoke(id) | Action::Start(id) => {
+                worker.and_then(|worker| worker.function_names.get(usize::from(id.0)).copied())
+            }
+            Action::Destroy => worker.map(|worker| worker.drop_name),
+        };
+        let running = Running { call: request.call, name: name.unwrap_or_default(), start: Instant::now() };
+        self.executor.fabric.begin(request.call, running.name, request.epoch, running.start);
+        running
+    }
+
+    fn invocation(&self, request: &Request, arguments: Payload, context: Context) -> Invocation {
+        Invocation {
+            call: request.call,
+            context,
+            arguments: Decoder::new(arguments),
+            executor: self.executor.clone(),
+            answer: request.answer,
+        }
+    }
+
+    fn call_of(&self, request: &Request, arguments: Payload) -> Result<Invocation, Failure> {
+        let scope = self.built.get(&request.object).ok_or_else(missing)?.scope.clone();
+        Ok(self.invocation(request, arguments, Context::new(scope, Some(request.call), request.reach)))
+    }
+
+    /// Carries out an exclusive request.
+    pub fn run(&mut self, Frame { header: request, payload }: Frame<Request>) {
+        let running = self.begin(&request);
+        let result = match &request.action {
+            Action::Create { kind, roles } => self.create(&request, *kind, roles, payload),
+            &(Action::Invoke(function) | Action::Start(function)) => {
+                self.call_of(&request, payload).and_then(|mut call| {
+                    let object =
+                        self.built.get_mut(&request.object).and_then(|built| Rc::get_mut(&mut built.object));
+                    guard(|| object.ok_or_else(missing)?.invoke(function, &mut call))
+                })
+            }
+            Action::Destroy => self
+                .built
+                .remove(&request.object)
+                .map_or(Ok(Payload::default()), |built| built.destroy(&self.executor.fabric)),
+        };
+        running.end(&self.executor, Kind::Call, result);
+    }
+
+    /// Begins a concurrent request.
+    pub fn start(
+        &self,
+        Frame { header: request, payload }: Frame<Request>,
+    ) -> impl Future<Output = ()> + use<> {
+        let (running, executor) = (self.begin(&request), self.executor.clone());
+        let function = self.call_of(&request, payload).and_then(|call| {
+            match (&request.action, self.built.get(&request.object)) {
+                (Action::Start(function), Some(built)) => Ok(built.object.clone().start(*function, call)),
+                _ => Err(missing()),
+            }
+        });
+        async move {
+            let result = match function {
+                Ok(mut function) => {
+                    let mut step = |cx: &mut std::task::Context<'_>| guard(|| Ok(function.as_mut().poll(cx)));
+                    std::future::poll_fn(|cx| step(cx).unwrap_or_else(|panic| Poll::Ready(Err(panic)))).await
+                }
+                Err(failure) => Err(failure),
+            };
+            running.end(&executor, Kind::Concurrent, result);
+        }
+    }
+
+    fn create(
+        &mut self,
+        request: &Request,
+        kind: WorkerKind,
+        roles: &[String],
+        arguments: Payload,
+    ) -> Result<Payload, Failure> {
+        let unknown = || Failure::new(ErrorKind::Spawn, "this executable has no such worker type".to_owned());
+        let (worker, object) = (kind.worker().ok_or_else(unknown)?, request.object);
+        let scope = Arc::new(Scope {
+            rank: self.rank.clone(),
+            object,
+            roles: Some(roles.to_vec()),
+            dropped: AtomicBool::new(false),
+        });
+        let mut call = self.invocation(request, arguments, Context::new(scope.clone(), None, request.reach));
+        let made = guard(|| (worker.construct)(&mut call)).map_err(|mut failure| {
+            scope.dropped.store(true, Ordering::Relaxed);
+            self.executor.fabric.end(Sequence::Object(object), Some(&mut failure));
+            failure
+        })?;
+        self.built.insert(object, Built { object: made.into(), worker, scope });
+        timeline::trace_unless_the_user_does();
+        Ok(Payload::default())
+    }
+}
+
+impl Drop for Objects {
     fn drop(&mut self) {
         // Newest first, as locals are dropped. A panic has been printed, and nobody is left to tell.
         while let Some((_, built)) = self.built.pop_last() {
-            let _ = built.destroy(&self.fabric);
+            let _ = built.destroy(&self.executor.fabric);
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::agent::protocol::LogSpec;
 use crate::folders;
 
 /// Only folders with this file in them are ever pruned, since `log_dir` may hold the user's own.
-const MARKER: &str = ".rankwise-run";
+pub(crate) const MARKER: &str = ".rankwise-run";
 
 pub(in crate::agent) struct RunFolder {
     path: PathBuf,
@@ -32,6 +32,10 @@ impl RunFolder {
         // Removing large logs can take longer than a heartbeat.
         tokio::task::spawn_blocking(move || prune(&runs, &own, keep));
         Ok(Self { path, max_size: spec.max_size, _lock: lock })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// After a restart, the rank's file goes on.

@@ -5,7 +5,9 @@ use std::collections::VecDeque;
 /// A longer line is broken here.
 const MAX_LINE: usize = 64 << 10;
 
-const KEPT_LINES: usize = 20;
+const KEPT_LINES: usize = 150;
+/// A report has this many, or all from the start of a Python traceback.
+const REPORTED_LINES: usize = 20;
 const KEPT_LENGTH: usize = 400;
 
 #[derive(Default)]
@@ -64,7 +66,9 @@ impl LastLines {
     pub fn with<'a>(&self, unfinished: impl Iterator<Item = &'a [u8]>) -> Vec<String> {
         let mut all = self.clone();
         unfinished.for_each(|line| all.push(line));
-        all.0.into()
+        let traceback = all.0.iter().rposition(|line| line.ends_with("Traceback (most recent call last):"));
+        let start = all.0.len().saturating_sub(REPORTED_LINES).min(traceback.unwrap_or(usize::MAX));
+        all.0.split_off(start).into()
     }
 }
 
@@ -87,6 +91,6 @@ mod tests {
         let mut last = LastLines::default();
         (0..30).for_each(|number| last.push(format!("{number}\n").as_bytes()));
         let lines = last.with([&b"10%\r20%\r"[..], b""].into_iter());
-        assert_eq!((lines.len(), &*lines[0], &*lines[19]), (KEPT_LINES, "11", "20%"));
+        assert_eq!((lines.len(), &*lines[0], &*lines[19]), (REPORTED_LINES, "11", "20%"));
     }
 }

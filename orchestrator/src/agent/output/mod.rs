@@ -6,7 +6,8 @@ mod files;
 mod lines;
 mod window;
 
-use std::io::{self, PipeReader};
+use std::fs::File;
+use std::io::{self, PipeReader, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use tokio::net::unix::pipe::Receiver;
 use tokio::sync::mpsc;
 
 use self::files::LogFile;
+pub(crate) use self::files::MARKER as RUN_MARKER;
 pub(super) use self::files::RunFolder;
 use self::lines::{LastLines, Splitter};
 pub(super) use self::window::Window;
@@ -24,6 +26,18 @@ use super::protocol::{Channel, FromAgent, Output};
 
 /// A pipe's default capacity, so one read empties it.
 const READ_SIZE: usize = 64 << 10;
+
+/// Where a stream is shown. It goes to the rank's log file in any case.
+pub(super) enum Showing {
+    /// By the driver, line by line and marked.
+    Driver,
+    /// On this node, as it comes.
+    Raw,
+    /// On this node, with this mark before each line, and in this file.
+    Tee(File, String),
+    /// Only in this file.
+    Redirect(File),
+}
 
 enum Command {
     Report(Box<dyn FnOnce(Vec<String>) -> FromAgent + Send>),
@@ -41,18 +55,20 @@ impl OutputHandle {
         group: &GroupIdentity,
         rank: usize,
         [stdout, stderr]: [PipeReader; 2],
+        [shown_out, shown_err]: [Showing; 2],
         ended: impl FnOnce() + Send + 'static,
     ) -> io::Result<Self> {
         let data = DATA.handle()?;
         let _entered = data.enter();
-        let open = |reader: PipeReader, channel| {
+        let open = |reader: PipeReader, channel, showing| {
             io::Result::Ok(Pipe {
                 reader: Some(Receiver::from_owned_fd(reader.into())?),
                 channel,
+                showing,
                 lines: Splitter::default(),
             })
         };
-        let pipes = [open(stdout, Channel::Stdout)?, open(stderr, Channel::Stderr)?];
+        let pipes = [open(stdout, Channel::Stdout, shown_out)?, open(stderr, Channel::Stderr, shown_err)?];
         let log =
             host.logs.as_ref().and_then(|folder| folder.open(&group.name, rank, group.restart_count).ok());
         let file = log.as_ref().map(|log| log.path().to_owned());
@@ -92,6 +108,7 @@ struct Pipe {
     /// Absent after its end.
     reader: Option<Receiver>,
     channel: Channel,
+    showing: Showing,
     lines: Splitter,
 }
 
@@ -144,9 +161,12 @@ impl Reader {
         }
         for at in 0..2 {
             let lines = self.pipes[at].lines.finish();
-            self.pass_on(self.pipes[at].channel, lines);
+            self.pass_on(at, &[], lines);
         }
         self.tell_unshown();
+        if let Some((_, console)) = &self.host.script {
+            console.flush().await;
+        }
     }
 
     fn read(&mut self, at: usize, read: impl Fn(&Receiver, &mut [u8]) -> io::Result<usize>) {
@@ -154,8 +174,8 @@ impl Reader {
         let mut bytes = [0; READ_SIZE];
         match pipe.reader.as_ref().map(|reader| read(reader, &mut bytes)) {
             Some(Ok(len @ 1..)) => {
-                let (channel, lines) = (pipe.channel, pipe.lines.push(&bytes[..len]));
-                self.pass_on(channel, lines);
+                let lines = pipe.lines.push(&bytes[..len]);
+                self.pass_on(at, &bytes[..len], lines);
             }
             Some(Err(error))
                 if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
@@ -163,25 +183,48 @@ impl Reader {
         }
     }
 
-    fn pass_on(&mut self, channel: Channel, lines: Vec<u8>) {
-        if lines.is_empty() {
-            return;
-        }
+    /// `lines` are those that `bytes` completes.
+    fn pass_on(&mut self, at: usize, bytes: &[u8], lines: Vec<u8>) {
         if let Some(Err(cause)) = self.log.as_mut().map(|log| log.write(&lines)) {
             self.log = None;
             self.warn(&format!("its log file ends here: {cause}"));
         }
         self.last.push(&lines);
-        if self.host.window.take(lines.len()) {
-            self.tell_unshown();
-            self.host.driver.send(&FromAgent::Output(Output {
+        let Pipe { channel, showing, .. } = &mut self.pipes[at];
+        let channel = *channel;
+        let (shown, written) = match showing {
+            Showing::Driver => (lines, Ok(())),
+            Showing::Raw => (bytes.to_vec(), Ok(())),
+            Showing::Tee(file, mark) => (
+                lines
+                    .split_inclusive(|&byte| byte == b'\n')
+                    .flat_map(|line| [mark.as_bytes(), line].concat())
+                    .collect(),
+                file.write_all(bytes),
+            ),
+            Showing::Redirect(file) => (Vec::new(), file.write_all(bytes)),
+        };
+        if let Err(cause) = written {
+            self.pipes[at].showing = Showing::Raw;
+            self.warn(&format!(
+                "its output goes to the console from now on, because its file failed: {cause}"
+            ));
+        }
+        let len = shown.len();
+        if len == 0 || !self.host.window.take(len) {
+            self.unshown += shown.iter().filter(|&&byte| byte == b'\n').count();
+            return;
+        }
+        self.tell_unshown();
+        let host = self.host.clone();
+        match &self.host.script {
+            Some((_, console)) => console.raw(channel, shown, move || host.window.shown(len)),
+            None => host.driver.send(&FromAgent::Output(Output {
                 group: self.group.clone(),
                 rank: self.rank,
                 channel,
-                lines,
-            }));
-        } else {
-            self.unshown += lines.iter().filter(|&&byte| byte == b'\n').count();
+                lines: shown,
+            })),
         }
     }
 

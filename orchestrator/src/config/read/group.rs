@@ -1,12 +1,12 @@
 //! One device group, and the rules within it.
 
 use super::value;
-use crate::config::group::Word;
+use crate::config::group::REPLICA_AXIS;
 use crate::config::mistake::{Mistake, quoted};
 use crate::config::ranks::RanksError;
 use crate::config::settings::{SIZE_FIX, parse_size};
 use crate::config::tree::{Entry, Node, Shape};
-use crate::config::{Demand, Device, GroupSpec, Ranks, Roles};
+use crate::config::{Demand, Device, GroupSpec, Ranks, Restart, Roles};
 
 const KEYS: &[&str] = &[
     "device",
@@ -41,16 +41,6 @@ impl Group<'_> {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum RestartScope {
-    Group,
-    Replica,
-}
-
-impl Word for RestartScope {
-    const WORDS: &[(&str, Self)] = &[("group", Self::Group), ("replica", Self::Replica)];
-}
-
 pub fn read<'a>(group: &Entry<'a>) -> Result<Group<'a>, Mistake> {
     let name = value::name("a group's name", group.key)?;
     let entries = value::known_keys(group, KEYS)?;
@@ -61,7 +51,7 @@ pub fn read<'a>(group: &Entry<'a>) -> Result<Group<'a>, Mistake> {
     };
     let demand = Demand::new(&name, value::word(require("device", "GPU")?)?, ranks(require("ranks", "2")?)?);
     let mut spec = GroupSpec::new(demand, roles(require("workers", "[default]")?)?);
-    let mut scope = RestartScope::Group;
+
     for entry in &entries {
         let demand = &mut spec.demand;
         match entry.name {
@@ -77,19 +67,12 @@ pub fn read<'a>(group: &Entry<'a>) -> Result<Group<'a>, Mistake> {
             "visibility" => spec.visibility = value::word(entry)?,
             "mesh" => spec.mesh.0 = mesh(entry)?,
             "max_restarts" => spec.max_restarts = value::count(entry, 0)?,
-            "restart" => scope = value::word(entry)?,
+            "restart" => spec.restart = value::word(entry)?,
             "env" => spec.env = value::variables(entry)?,
             _ => {}
         }
     }
     let group = Group { spec, key: group.key, entries };
-    if scope == RestartScope::Replica {
-        return Err(group.mistake(
-            "restart",
-            "this version restarts whole groups only",
-            "write `restart: group`",
-        ));
-    }
     check(&group)?;
     Ok(group)
 }
@@ -155,6 +138,13 @@ fn check(group: &Group<'_>) -> Result<(), Mistake> {
     if demand.colocate_with.is_some() && (demand.strategy.is_some() || !demand.labels.is_empty()) {
         let fix = "move `strategy` and `labels` to the other group";
         return refuse("colocate_with", "a colocated group goes where the other group is", fix);
+    }
+    if group.spec.restart == Restart::Replica && !mesh.0.is_empty() && mesh.axis(REPLICA_AXIS).is_err() {
+        return refuse(
+            "restart",
+            "replicas lie along the mesh axis `dp`, and the mesh has none",
+            "add it, or write `restart: group`",
+        );
     }
     let size = mesh.0.iter().fold(1_usize, |size, (_, axis)| size.saturating_mul(*axis));
     if !mesh.0.is_empty() && size != demand.world_size() {

@@ -1,15 +1,20 @@
 //! The ledger, for people.
 
+use crate::status::Detail;
 use std::collections::HashMap;
 use std::net::IpAddr;
 
 use super::Ledger;
 use crate::config::Device;
-use crate::head::protocol::{DeviceView, GroupView, JobView, NodeView, Overview};
+use crate::head::protocol::{DeviceView, GroupView, JobId, JobView, NodeView, Overview};
 use crate::placement::{NodeId, Placed, Supply};
 
 impl Ledger {
-    pub fn overview(&self, address: impl Fn(NodeId) -> Option<IpAddr>) -> Overview {
+    pub fn overview(
+        &self,
+        address: impl Fn(NodeId) -> Option<IpAddr>,
+        details: &HashMap<JobId, Detail>,
+    ) -> Overview {
         let mut holders = HashMap::new();
         for account in self.accounts.values() {
             for Placed { demand, berths, .. } in account.holdings() {
@@ -51,6 +56,8 @@ impl Ledger {
         let jobs = self.accounts.iter().map(|(&job, account)| JobView {
             name: account.name.clone(),
             ending: account.vacating.is_some(),
+            ranks: details.get(&job).map(|detail| detail.ranks.clone()).unwrap_or_default(),
+            failures: details.get(&job).map(|detail| detail.failures.clone()).unwrap_or_default(),
             groups: account.groups.iter().map(group).collect(),
             waiting: self
                 .queue

@@ -2,6 +2,7 @@
 //!
 //! The higher of two ranks dials, on first use. So that the lower need not wait for that, it can knock.
 
+use crate::remote::{self, RemoteId};
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -16,27 +17,33 @@ use crate::background::{DATA, Task};
 use crate::comm::directory::{Doorway, Listing};
 use crate::handover;
 use crate::lane::{self, Frame, Lane, LaneEnd};
-use crate::net::{Connection, Listener, NetError, read_message, write_message};
+use crate::net::{Connection, Listener, LocalName, NetError, read_message, write_message};
 
+/// Opens a connection to a worker.
 #[derive(Serialize, Deserialize)]
-enum Greeting {
+pub(crate) enum Greeting {
     /// This connection is the pair's wire.
-    Wire(Peer),
+    Wire(Process),
     /// Asks the higher rank to dial this listing.
     Knock(Peer, Listing),
+    /// Asks for these items of a stored value, or all of it.
+    Fetch(RemoteId, Option<std::ops::Range<usize>>),
 }
+
+/// A peer, and the name that tells its process from an earlier one of a replica that was restarted.
+type Process = (Peer, LocalName);
 
 /// Starts to accept peers, on `ip` too if there are other nodes. Call it on the data runtime.
 pub(crate) fn listen(fabric: &Arc<Fabric>, ip: Option<IpAddr>) -> io::Result<(Doorway, Listener)> {
     let admitting = fabric.clone();
     let mut listener =
         Listener::new(move |connection| drop(tokio::spawn(admitting.clone().admit(connection))));
-    let local = listener.listen_locally()?;
+    let local = listener.listen_locally("worker")?;
     let port = ip
         .map(|ip| listener.listen((ip, 0).into(), &fabric.identity.group.token))
         .transpose()?
         .map(|address| address.port());
-    Ok((Doorway { local, port }, listener))
+    Ok((remote::DOORWAY.get_or_init(|| Doorway { local, port }).clone(), listener))
 }
 
 impl Fabric {
@@ -65,24 +72,23 @@ impl Fabric {
             return drop(state.wires.insert(peer, Wire::Broken("was restarted".to_owned())));
         };
         state.wires.insert(peer, Wire::Connecting(Vec::new()));
+        state.met.insert(peer, theirs.doorway.local.clone());
         let (fabric, own) = (self.clone(), state.own);
         let connect = async move {
+            let process = (peer, theirs.doorway.local.clone());
             let made = match ours.filter(|_| own < peer) {
                 Some(ours) => fabric.knock(peer, &theirs, Greeting::Knock(own, ours)).await,
-                None => fabric.dial_wire(own, peer, &theirs).await,
+                None => fabric.dial_wire(own, &process, &theirs).await,
             };
             if let Err(cause) = made {
-                fabric.sever(peer, format!("could not be reached ({cause})"));
+                fabric.sever(&process, format!("could not be reached ({cause})"));
             }
         };
         state.tasks.insert(peer, Task::spawn_on(&data, connect));
     }
 
     async fn dial(&self, to: &Listing, greeting: &Greeting) -> Result<Connection, NetError> {
-        let mut connection = match (Connection::dial_local(&to.doorway.local).await, to.doorway.port) {
-            (Err(_), Some(port)) => Connection::dial((to.ip, port), &self.identity.group.token).await,
-            (local, _) => local,
-        }?;
+        let mut connection = to.doorway.dial(to.ip, &self.identity.group.token).await?;
         write_message(&mut connection, greeting).await?;
         Ok(connection)
     }
@@ -94,8 +100,8 @@ impl Fabric {
         Ok(if is_waiting { ended? } else { () })
     }
 
-    async fn dial_wire(self: &Arc<Self>, own: Peer, peer: Peer, to: &Listing) -> Result<(), NetError> {
-        match self.dial(to, &Greeting::Wire(own)).await? {
+    async fn dial_wire(self: &Arc<Self>, own: Peer, peer: &Process, to: &Listing) -> Result<(), NetError> {
+        match self.dial(to, &Greeting::Wire((own, remote::DOORWAY.wait().local.clone()))).await? {
             Connection::Local(socket) => {
                 let (near, far) = LaneEnd::pair()?;
                 socket
@@ -113,7 +119,7 @@ impl Fabric {
         match (read_message(&mut connection).await?, connection) {
             (Greeting::Knock(peer, listing), mut connection) => {
                 self.change(|state| {
-                    if !state.wires.contains_key(&peer) {
+                    if state.met.get(&peer) != Some(&listing.doorway.local) {
                         self.start_wire(state, peer, Some(listing), None);
                     }
                 });
@@ -126,18 +132,20 @@ impl Fabric {
                 let lane = descriptors.and_then(|descriptors| {
                     LaneEnd::from_descriptors(&mut descriptors.into_iter())?.open_as_worker(u64::MAX)
                 });
-                let ran = async { self.run_lane(peer, lane?).await }.await;
-                ran.inspect_err(|cause| self.sever(peer, format!("could not be connected to ({cause})")))
+                let ran = async { self.run_lane(&peer, lane?).await }.await;
+                ran.inspect_err(|cause| self.sever(&peer, format!("could not be connected to ({cause})")))
             }
             (Greeting::Wire(peer), stream @ Connection::Remote(_)) => {
-                self.run_stream(peer, stream).await;
+                self.run_stream(&peer, stream).await;
                 Ok(())
             }
+            (Greeting::Fetch(id, items), connection) => remote::fetch::serve(connection, id, items).await,
         }
     }
 
-    fn install(&self, peer: Peer, wire: Wire) {
+    fn install(&self, &(peer, ref name): &Process, wire: Wire) {
         self.change(|state| {
+            state.met.insert(peer, name.clone());
             if let Some(Wire::Connecting(backlog)) = state.wires.insert(peer, wire) {
                 backlog.iter().for_each(|frame| state.write(peer, &frame.header, frame.payload.bytes()));
             }
@@ -149,31 +157,33 @@ impl Fabric {
         });
     }
 
-    fn sever(&self, peer: Peer, deed: String) {
+    fn sever(&self, &(peer, ref name): &Process, deed: String) {
         self.change(|state| {
-            state.settle(peer);
-            state.wires.insert(peer, Wire::Broken(deed));
+            if state.met.get(&peer).is_none_or(|met| met == name) {
+                state.settle(peer);
+                state.wires.insert(peer, Wire::Broken(deed));
+            }
         });
     }
 
-    async fn run_lane(&self, peer: Peer, lane: Lane) -> io::Result<()> {
-        let doorbell = lane.doorbell()?;
+    async fn run_lane(&self, peer: &Process, lane: Lane) -> io::Result<()> {
+        let doorbell = lane.bell().listen()?;
         self.install(peer, Wire::Lane(Box::new(lane)));
         while doorbell.rang().await {
-            self.change(|state| state.settle(peer));
+            self.change(|state| state.settle(peer.0));
         }
         self.sever(peer, "died or exited".to_owned());
         Ok(())
     }
 
-    async fn run_stream(&self, peer: Peer, stream: Connection) {
+    async fn run_stream(&self, peer: &Process, stream: Connection) {
         let (outbox, mut frames) = mpsc::unbounded_channel();
         self.install(peer, Wire::Stream(outbox));
         let (reader, writer) = tokio::io::split(stream);
         let read = async {
             let mut reader = BufReader::with_capacity(lane::STREAM_BUFFER, reader);
             while let Ok(frame) = Frame::read(&mut reader, u64::MAX).await {
-                self.change(|state| state.deliver(peer, frame));
+                self.change(|state| state.deliver(peer.0, frame));
             }
         };
         // What the peer sent before it went is still read, even if writing to it fails.

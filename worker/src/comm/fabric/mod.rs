@@ -8,11 +8,12 @@ mod state;
 mod wait;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::connect::listen;
+pub(crate) use self::connect::{Greeting, listen};
 use self::state::{Letter, State};
 pub(crate) use self::wait::Awaited;
 use super::directory::{Found, LaunchId, Listing};
@@ -21,7 +22,7 @@ use crate::error::{Error, ErrorKind, Report};
 use crate::failure::Failure;
 use crate::ids::{CallId, ObjectId};
 use crate::link::Sender;
-use crate::protocol::{FromWorker, Identity};
+use crate::protocol::{Activity, FromWorker, Identity, Wait};
 
 /// Another rank's process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -70,13 +71,20 @@ pub(crate) struct Verdict {
 
 pub(crate) struct Fabric {
     identity: Identity,
+    /// The one that runs the functions.
+    main_thread: std::thread::ThreadId,
     state: Mutex<State>,
     changed: Condvar,
 }
 
 impl Fabric {
     pub fn new(identity: Identity) -> Arc<Self> {
-        Arc::new(Self { state: Mutex::new(State::new(&identity)), identity, changed: Condvar::new() })
+        Arc::new(Self {
+            state: Mutex::new(State::new(&identity)),
+            identity,
+            main_thread: std::thread::current().id(),
+            changed: Condvar::new(),
+        })
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
@@ -104,9 +112,28 @@ impl Fabric {
         self.change(|state| state.halted = Some(calls_too || state.halted == Some(true)));
     }
 
-    /// Calls begin in order, so every earlier one has ended here or will never run.
-    pub fn begin(&self, call: CallId) {
-        self.state.lock().begun = Some(call);
+    /// Calls begin in order, so every earlier one has begun here or will never run.
+    pub fn begin(&self, call: CallId, name: &'static str, epoch: u64, now: Instant) {
+        let mut state = self.state.lock();
+        state.is_directory_fresh &= state.epoch == epoch;
+        (state.begun, state.epoch) = (Some(call), epoch);
+        state.running.push((call, name, now));
+    }
+
+    /// Tells the agent what this rank is doing.
+    pub fn tell_activity(&self, recent: Vec<crate::timeline::Span>) {
+        let state = self.state.lock();
+        let functions =
+            state.running.iter().map(|(_, name, since)| ((*name).to_owned(), since.elapsed())).collect();
+        let wait = state.waits.first().map(|(peer, collective, since)| {
+            let Verdict { group, rank, .. } = state.verdict_on(*peer, String::new());
+            Wait { collective: collective.clone(), peer: (group, rank), length: since.elapsed() }
+        });
+        state.tell_agent(&FromWorker::Activity(Activity { functions, wait, recent }));
+    }
+
+    pub fn has_collectives(&self, own: Sequence) -> bool {
+        self.state.lock().sequences.get(&own).is_some_and(|progress| progress.collectives > 0)
     }
 
     /// Ends a sequence. If its function failed after a collective did, that verdict is the better report.

@@ -1,7 +1,10 @@
 //! What has arrived from peers, and what this rank tells those who wait for it.
 
+use crate::lane::Patience;
+use crate::net::LocalName;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
@@ -31,7 +34,8 @@ pub(super) enum Letter {
         channel: Channel,
         signature: Option<Signature>,
     },
-    /// The sender's `own` waits for the receiver's `about`, and has had so many messages from it.
+    /// The sender's `own` waits for the receiver's `about`, and has had so many messages from it. It says what it
+    /// waits in if that blocks the thread which runs its functions.
     Query {
         about: Sequence,
         own: Sequence,
@@ -75,7 +79,7 @@ pub(super) struct Traffic {
 pub(super) struct Progress {
     pub collectives: u64,
     pub verdict: Option<Verdict>,
-    peers: BTreeMap<Peer, Traffic>,
+    pub peers: BTreeMap<Peer, Traffic>,
 }
 
 impl Progress {
@@ -96,10 +100,19 @@ pub(super) struct State {
     pub tasks: BTreeMap<Peer, Task>,
     pub offers: BTreeMap<Peer, (Sequence, bool)>,
     pub halted: Option<bool>,
+    /// The process that each wire leads to.
+    pub met: BTreeMap<Peer, LocalName>,
+    /// The latest of the requests, and whether the group's directory has been asked for since it rose.
+    pub epoch: u64,
+    pub is_directory_fresh: bool,
     pub begun: Option<CallId>,
-    ended: Option<CallId>,
+    /// With each function's name and start, oldest first.
+    pub running: Vec<(CallId, &'static str, Instant)>,
+    /// Who is waited for, in what and since when.
+    pub waits: Vec<(Peer, String, Instant)>,
+    pub patience: Patience,
     dropped: BTreeSet<ObjectId>,
-    sequences: BTreeMap<Sequence, Progress>,
+    pub sequences: BTreeMap<Sequence, Progress>,
     /// Of the sequences that did not just return. No rank is further behind than the calls in flight.
     absences: VecDeque<(Sequence, Absence)>,
 }
@@ -118,7 +131,12 @@ impl State {
             offers: BTreeMap::new(),
             halted: None,
             begun: None,
-            ended: None,
+            met: BTreeMap::new(),
+            epoch: 0,
+            is_directory_fresh: false,
+            running: Vec::new(),
+            waits: Vec::new(),
+            patience: Patience::default(),
             dropped: BTreeSet::new(),
             sequences: BTreeMap::new(),
             absences: VecDeque::new(),
@@ -129,19 +147,32 @@ impl State {
         self.agent.iter().for_each(|agent| agent.send(message));
     }
 
-    /// Keeps a directory, and forgets the earlier starts of its group.
+    /// Keeps a directory, and forgets the processes that it replaces.
     pub fn adopt(&mut self, directory: &Arc<Directory>) {
         let outdated = self.directories.extract_if(..directory.launch, |_, old| old.group == directory.group);
         for launch in outdated.map(|(launch, _)| launch).collect::<Vec<_>>() {
             self.wires.retain(|peer, _| peer.launch != launch);
             self.tasks.retain(|peer, _| peer.launch != launch);
+            self.met.retain(|peer, _| peer.launch != launch);
         }
-        self.directories.entry(directory.launch).or_insert_with(|| directory.clone());
+        let is_replaced = |peer: &Peer, met: &mut LocalName| {
+            let listing = directory.ranks.get(peer.rank).filter(|_| peer.launch == directory.launch);
+            listing.is_some_and(|listing| listing.doorway.local != *met)
+        };
+        for (peer, _) in self.met.extract_if(.., is_replaced) {
+            self.wires.remove(&peer);
+            self.tasks.remove(&peer);
+        }
+        self.is_directory_fresh |= directory.launch == self.own.launch;
+        self.directories.insert(directory.launch, directory.clone());
     }
 
     fn is_over(&self, sequence: Sequence) -> bool {
         match sequence {
-            Sequence::Call(call) => Some(call) <= self.ended || Some(call) < self.begun,
+            Sequence::Call(call) => {
+                Some(call) <= self.begun
+                    && self.running.binary_search_by_key(&call, |(call, ..)| *call).is_err()
+            }
             Sequence::Object(object) => self.dropped.contains(&object),
         }
     }
@@ -165,7 +196,7 @@ impl State {
 
     pub fn end(&mut self, sequence: Sequence, failed: bool) -> Option<Verdict> {
         match sequence {
-            Sequence::Call(call) => self.ended = Some(call),
+            Sequence::Call(call) => self.running.retain(|(other, ..)| *other != call),
             Sequence::Object(object) => drop(self.dropped.insert(object)),
         }
         let verdict = self.sequences.remove(&sequence).and_then(|progress| progress.verdict);

@@ -13,9 +13,6 @@ use crate::comm::signature::Signature;
 use crate::error::{Error, ErrorKind, error};
 use crate::protocol::FromWorker;
 
-/// How long a rank polls a lane, giving way to other threads between looks, before it sleeps.
-const POLL: Duration = Duration::from_micros(300);
-
 /// How often a waiting rank asks whether its peer is still coming.
 const QUERY_EVERY: Duration = Duration::from_millis(50);
 
@@ -66,33 +63,35 @@ impl State {
             return Some(verdict);
         }
         let traffic = self.progress(awaited.own)?.traffic(peer);
-        let deed = match (
-            traffic.answer.clone().filter(|(about, _)| *about == awaited.from.sequence),
-            traffic.query,
-        ) {
-            (Some((_, Some(Absence::Because(verdict)))), _) => return Some(verdict),
-            (Some((_, Some(Absence::Returned))), _) => format!("returned without joining {}", activity()),
-            (Some((_, Some(Absence::Failed))), _) => format!("failed before joining {}", activity()),
-            // It has all that we sent and still waits for us, as we do for it. Both blame the higher of the two.
-            (_, Some((received, Some(theirs)))) if received == traffic.sent && awaited.doing.is_some() => {
-                let ours = awaited.doing.map_or(theirs, |(signature, _)| signature);
-                let ((blamed, its), (other, others)) = if peer > self.own {
-                    ((peer, theirs), (self.own, ours))
-                } else {
-                    ((self.own, ours), (peer, theirs))
-                };
-                let deed = format!(
-                    "waits in {its} for rank {}, which waits for it in {others}, on another communicator or in another order",
-                    other.rank
-                );
-                return Some(self.verdict_on(blamed, deed));
-            }
+        let deed = match traffic.answer.clone().filter(|(about, _)| *about == awaited.from.sequence) {
+            Some((_, Some(Absence::Because(verdict)))) => return Some(verdict),
+            Some((_, Some(Absence::Returned))) => format!("returned without joining {}", activity()),
+            Some((_, Some(Absence::Failed))) => format!("failed before joining {}", activity()),
             _ => match self.wires.get(&peer) {
                 Some(Wire::Broken(deed)) => format!("{deed} during {}", activity()),
                 _ => return None,
             },
         };
         Some(self.verdict_on(peer, deed))
+    }
+
+    /// Whether `peer` has all that we sent in some running call and still waits for us, as we do for it. Both blame
+    /// the higher of the two.
+    fn deadlock(&self, peer: Peer, ours: Signature) -> Option<Verdict> {
+        let theirs = self.running.iter().find_map(|(call, ..)| {
+            let traffic = self.sequences.get(&Sequence::Call(*call))?.peers.get(&peer)?;
+            traffic.query.filter(|(received, _)| *received == traffic.sent)?.1
+        })?;
+        let ((blamed, its), (other, others)) = if peer > self.own {
+            ((peer, theirs), (self.own, ours))
+        } else {
+            ((self.own, ours), (peer, theirs))
+        };
+        let deed = format!(
+            "waits in {its} for rank {}, which waits for it in {others}, on another communicator, in another call or in another order",
+            other.rank
+        );
+        Some(self.verdict_on(blamed, deed))
     }
 
     fn query(&mut self, own: Sequence, from: Member, doing: Option<Signature>) {
@@ -128,7 +127,7 @@ impl Fabric {
             let mut state = self.state.lock();
             match state.own_fault(own) {
                 Some(verdict) => return Err(self.report(&verdict).into()),
-                None if state.directories.contains_key(&state.own.launch) => return Ok(state),
+                None if state.is_directory_fresh => return Ok(state),
                 None => drop(state),
             }
             match self.seek(own, None)? {
@@ -157,41 +156,53 @@ impl Fabric {
         self.reach(&mut state, peer);
         let since = Instant::now();
         // While this thread polls, the peer need not ring. It must again afterwards, or its queries would go unheard.
+        let mut spell = state.patience.begin(since);
         let polled = loop {
             let message = state.take(own, peer, awaited.channel);
-            match state.wires.get(&peer) {
-                Some(Wire::Lane(lane)) if message.is_none() && since.elapsed() < POLL => {
-                    lane.stop_awaiting_bytes()
-                }
-                _ => break message,
+            let (None, Some(Wire::Lane(lane)), Some(spell)) = (&message, state.wires.get(&peer), &mut spell)
+            else {
+                break message;
+            };
+            lane.stop_awaiting_bytes();
+            if !MutexGuard::unlocked(&mut state, || spell.pause()) {
+                break None;
             }
-            MutexGuard::unlocked(&mut state, std::thread::yield_now);
         };
+        spell.inspect(|spell| state.patience.end(*spell, polled.is_some()));
         state.settle(peer);
         // What this thread took out of the lane may be another's.
         self.changed.notify_all();
         if let Some(message) = polled {
             return Ok(Ok(message));
         }
+        state.waits.push((peer, awaited.activity(), since));
+        let outcome = self.sleep(&mut state, awaited, since);
+        state.waits.retain(|(.., other)| *other != since);
+        Ok(outcome)
+    }
+
+    fn sleep(
+        &self,
+        state: &mut MutexGuard<'_, State>,
+        awaited: &Awaited,
+        since: Instant,
+    ) -> Result<Message, Verdict> {
+        let (own, peer) = (awaited.own, awaited.from.peer);
         let (mut next_query, mut patience) = (since + QUERY_EVERY, self.identity.group.straggler_warning);
+        // Another thread's waiting proves no deadlock, and an object's context may be in use on several.
+        let blocks_functions =
+            matches!(own, Sequence::Call(_)) && std::thread::current().id() == self.main_thread;
+        let blocked_in = awaited.doing.map(|(signature, _)| signature).filter(|_| blocks_functions);
         loop {
             if let Some(message) = state.take(own, peer, awaited.channel) {
-                return Ok(Ok(message));
+                return Ok(message);
             }
-            if let Some(verdict) = state.hopeless(awaited) {
-                return Ok(Err(verdict));
+            if let Some(verdict) = state.hopeless(awaited).or_else(|| state.deadlock(peer, blocked_in?)) {
+                return Err(verdict);
             }
-            if self.changed.wait_until(&mut state, next_query).timed_out() {
+            if self.changed.wait_until(state, next_query).timed_out() {
                 next_query = Instant::now() + QUERY_EVERY;
-                // An object's context may be in use on several threads, so its waiting proves no deadlock.
-                state.query(
-                    own,
-                    awaited.from,
-                    awaited
-                        .doing
-                        .map(|(signature, _)| signature)
-                        .filter(|_| matches!(own, Sequence::Call(_))),
-                );
+                state.query(own, awaited.from, blocked_in);
                 // If the rank that should warn is late itself, the others do, a little later.
                 if since.elapsed() >= patience * if awaited.may_warn { 1 } else { 4 }
                     && awaited.doing.is_some()
@@ -217,11 +228,6 @@ impl Fabric {
         if ask {
             state.query(awaited.own, awaited.from, None);
         }
-        // A peer that is through already waits for this rank, and this rank for no message.
-        state
-            .progress(awaited.own)
-            .into_iter()
-            .for_each(|progress| progress.traffic(awaited.from.peer).query = None);
         let verdict = state.hopeless(awaited);
         verdict.map_or(Ok(()), |verdict| Err(self.report(&state.condemn(awaited.own, verdict)).into()))
     }

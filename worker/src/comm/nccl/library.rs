@@ -92,12 +92,10 @@ impl Api {
     /// Names everything that is missing.
     pub fn get() -> Result<&'static Self, String> {
         static API: OnceLock<Result<Api, String>> = OnceLock::new();
-        let load = || match (open("libcuda.so.1".into()), find()) {
-            (Ok(_), Ok(api)) => Ok(api),
+        let load = || match (driver(), find()) {
+            (Ok(_), Ok((api, _))) => Ok(api),
             (driver, api) => {
-                let driver =
-                    driver.err().map(|_| "NVIDIA's driver (libcuda.so.1) is not installed".to_owned());
-                Err(driver.into_iter().chain(api.err()).collect::<Vec<_>>().join(", and "))
+                Err(driver.err().into_iter().chain(api.err()).collect::<Vec<_>>().join(", and "))
             }
         };
         API.get_or_init(load).as_ref().map_err(String::clone)
@@ -140,18 +138,42 @@ fn in_python_environments(variable: impl Fn(&str) -> Option<std::ffi::OsString>)
     candidates.map(|folder| folder.join(FILE)).filter(|path| path.exists()).collect()
 }
 
-fn find() -> Result<Api, String> {
+fn driver() -> Result<Library, String> {
+    open("libcuda.so.1".into()).map_err(|_| "NVIDIA's driver (libcuda.so.1) is not installed".to_owned())
+}
+
+/// The CUDA version that the driver supports and NCCL's version, or why each is missing. It makes no CUDA context.
+pub fn versions() -> [Result<String, String>; 2] {
+    let cuda = driver().map(|driver| {
+        let mut version: c_int = 0;
+        // SAFETY: the type is that of cuda.h, and it only writes the number.
+        let _ = unsafe {
+            driver
+                .get::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuDriverGetVersion")
+                .map(|get| get(&raw mut version))
+        };
+        format!("{}.{}", version / 1000, version % 1000 / 10)
+    });
+    [
+        cuda,
+        find().map(|(_, version)| format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)),
+    ]
+}
+
+/// With its version.
+fn find() -> Result<(Api, c_int), String> {
     let library = match std::env::var_os("RANKWISE_NCCL_LIBRARY") {
         Some(path) => open(path.clone().into()).map_err(|_| format!("RANKWISE_NCCL_LIBRARY is {}, which cannot be loaded", path.display()))?,
         None => [FILE.into()].into_iter().chain(in_python_environments(|name| std::env::var_os(name))).find_map(|path| open(path).ok()).ok_or(format!(
             "NCCL ({FILE}) was not found; run `pip install nvidia-nccl-cu12` in an active environment, or set RANKWISE_NCCL_LIBRARY"
         ))?,
     };
-    let outdated = || "the NCCL that was found is older than 2.18".to_owned();
+    let outdated =
+        || "the NCCL that was found is older than 2.18; set RANKWISE_NCCL_LIBRARY to a newer one".to_owned();
     let (api, mut version) = (Api::bind(library).map_err(|_| outdated())?, 0);
     // SAFETY: it only writes the number.
     unsafe { (api.version)(&raw mut version) };
-    if version < OLDEST { Err(outdated()) } else { Ok(api) }
+    if version < OLDEST { Err(outdated()) } else { Ok((api, version)) }
 }
 
 #[cfg(test)]

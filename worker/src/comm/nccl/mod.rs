@@ -11,6 +11,7 @@ use std::ffi::{c_int, c_void};
 use cudarc::nccl::sys::{ncclDataType_t, ncclRedOp_t};
 
 pub use self::buffers::{DeviceBuffer, DeviceBufferMut, DeviceStream};
+pub use self::library::versions;
 use self::library::{Api, SUCCESS};
 use super::algorithms::even_part;
 use super::element::Kind;

@@ -1,0 +1,134 @@
+//! `rankwise dashboard`: one read-only page, and Prometheus metrics, behind the token.
+
+mod metrics;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::http::header::{
+    AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, WWW_AUTHENTICATE,
+    X_CONTENT_TYPE_OPTIONS,
+};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use base64::Engine;
+use rankwise_worker::background::CONTROL;
+use rankwise_worker::error::error;
+
+use super::overview::Heads;
+use super::{print, system};
+use crate::signals::Endings;
+use crate::site::token;
+use crate::{Error, ErrorKind, folders};
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    #[command(flatten)]
+    heads: Heads,
+    /// Where to serve. It speaks plain HTTP, so reach it from elsewhere through an ssh tunnel. Port 0 takes a free one
+    #[arg(long, default_value = "127.0.0.1:7680", value_name = "ADDRESS:PORT")]
+    listen: SocketAddr,
+}
+
+struct Dashboard {
+    heads: Heads,
+    /// Of the token. Hashes are compared in constant time.
+    key: blake3::Hash,
+}
+
+/// A browser gives the token as the password, and Prometheus as a bearer token.
+fn offered_token(request: &Request) -> Option<Vec<u8>> {
+    let (scheme, value) = request.headers().get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    if scheme.eq_ignore_ascii_case("bearer") {
+        return Some(value.into());
+    }
+    let pair = base64::engine::general_purpose::STANDARD.decode(value).ok()?;
+    Some(pair.splitn(2, |&byte| byte == b':').nth(1)?.into())
+}
+
+async fn guard(State(dashboard): State<Arc<Dashboard>>, request: Request, next: Next) -> Response {
+    if offered_token(&request).is_none_or(|token| blake3::hash(&token) != dashboard.key) {
+        let challenge = [(WWW_AUTHENTICATE, "Basic realm=\"Rankwise\"")];
+        return (
+            StatusCode::UNAUTHORIZED,
+            challenge,
+            "Sign in with any name, and the Rankwise token as the password.\n",
+        )
+            .into_response();
+    }
+    let policy = "default-src 'self'; img-src data:; frame-ancestors 'none'";
+    (
+        [(CONTENT_SECURITY_POLICY, policy), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-store")],
+        next.run(request).await,
+    )
+        .into_response()
+}
+
+fn unreachable(cause: Error) -> (StatusCode, String) {
+    (StatusCode::BAD_GATEWAY, cause.to_string())
+}
+
+async fn status(State(dashboard): State<Arc<Dashboard>>) -> Result<impl IntoResponse, (StatusCode, String)> {
+    let (overview, silent) = dashboard.heads.overview(true).await.map_err(unreachable)?;
+    Ok(Json(
+        serde_json::json!({"now": rankwise_worker::timeline::now(), "silent": silent, "nodes": overview.nodes, "jobs": overview.jobs}),
+    ))
+}
+
+async fn measures(
+    State(dashboard): State<Arc<Dashboard>>,
+) -> Result<impl IntoResponse, (StatusCode, String)> {
+    let (overview, _) = dashboard.heads.overview(false).await.map_err(unreachable)?;
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], metrics::text(&overview)))
+}
+
+async fn serve(Options { heads, listen }: Options) -> Result<i32, Error> {
+    let dashboard = Arc::new(Dashboard { heads, key: blake3::hash(token::secret()?.as_bytes()) });
+    let file = |kind: &'static str, text: &'static str| {
+        get(move || std::future::ready(([(CONTENT_TYPE, kind)], text)))
+    };
+    let routes = Router::new()
+        .route("/", file("text/html; charset=utf-8", include_str!("page.html")))
+        .route("/page.css", file("text/css; charset=utf-8", include_str!("page.css")))
+        .route("/page.js", file("text/javascript; charset=utf-8", include_str!("page.js")))
+        .route("/status.json", get(status))
+        .route("/metrics", get(measures))
+        .layer(axum::middleware::from_fn_with_state(dashboard.clone(), guard))
+        .with_state(dashboard);
+    let taken = |cause| {
+        error(
+            ErrorKind::Config,
+            format!("cannot listen on {listen}: {cause}; choose another with `--listen`"),
+        )
+    };
+    let (listener, mut endings) =
+        (tokio::net::TcpListener::bind(listen).await.map_err(taken)?, Endings::listen().map_err(system)?);
+    let source = match crate::inventory::variable("RANKWISE_TOKEN") {
+        Some(_) => "RANKWISE_TOKEN".to_owned(),
+        None => folders::config().unwrap_or_default().join("token").display().to_string(),
+    };
+    let warning = if listen.ip().is_loopback() {
+        ""
+    } else {
+        "\nwarning: beyond loopback, the token crosses the network unencrypted"
+    };
+    print(|out| {
+        writeln!(
+            out,
+            "serving http://{}/\nsign in with any name, and as the password the token in {source}{warning}",
+            listener.local_addr()?
+        )
+    })?;
+    tokio::select! {
+        served = axum::serve(listener, routes).into_future() => served.map(|()| 0).map_err(system),
+        number = endings.next() => Ok(128 + number),
+    }
+}
+
+pub(super) fn run(options: Options) -> Result<i32, Error> {
+    CONTROL.wait(serve(options)).map_err(system)?
+}

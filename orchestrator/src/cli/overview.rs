@@ -1,0 +1,84 @@
+//! Asks a head, or every head on this machine, what its jobs are doing.
+
+use std::time::Duration;
+
+use rankwise_worker::error::error;
+use rankwise_worker::net::{LocalName, Token};
+
+use crate::config::Settings;
+use crate::head::HeadClient;
+use crate::head::protocol::{FromHead, HEAD_SOCKET, HeadAddress, HostPort, Overview, ToHead};
+use crate::site::token;
+use crate::{Error, ErrorKind};
+
+/// Longer than a head waits for its drivers.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, clap::Args)]
+pub(super) struct Heads {
+    /// The head of a cluster or of a job on many machines [default: your jobs that have their head on this machine]
+    #[arg(long, env = "RANKWISE_HEAD", value_name = "HOST:PORT")]
+    pub head: Option<HostPort>,
+}
+
+async fn ask(address: &HeadAddress, token: Option<&Token>, watch: bool) -> Result<Overview, Error> {
+    let (sender, mut inbox) =
+        HeadClient::link(address, token, Settings::from_environment()?.liveness_timeout).await?;
+    sender.send(&ToHead::Describe(watch));
+    loop {
+        let message = inbox
+            .recv()
+            .await
+            .map_err(|closed| error(ErrorKind::Network, format!("the head at {address} {closed}")))?;
+        if let FromHead::Overview(overview) = message {
+            sender.close();
+            return Ok(overview);
+        }
+    }
+}
+
+impl Overview {
+    /// Jobs that each have a head of their own still share the machine.
+    fn merge(&mut self, other: Self) {
+        for node in other.nodes {
+            let Some(known) = self.nodes.iter_mut().find(|known| known.name == node.name) else {
+                self.nodes.push(node);
+                continue;
+            };
+            for device in node.devices {
+                match known
+                    .devices
+                    .iter_mut()
+                    .find(|known| (known.kind, &known.id) == (device.kind, &device.id))
+                {
+                    Some(known) => known.job = known.job.take().or(device.job),
+                    None => known.devices.push(device),
+                }
+            }
+        }
+        self.jobs.extend(other.jobs);
+    }
+}
+
+impl Heads {
+    /// Also gives how many heads on this machine did not answer. Call it on the control runtime.
+    pub async fn overview(&self, watch: bool) -> Result<(Overview, usize), Error> {
+        if let Some(head) = &self.head {
+            return Ok((ask(&HeadAddress::Remote(head.clone()), Some(&token::load()?), watch).await?, 0));
+        }
+        let asked = LocalName::all(HEAD_SOCKET).into_iter().map(|name| {
+            tokio::time::timeout(PATIENCE, async { ask(&HeadAddress::Local(name), None, watch).await })
+        });
+        let (mut all, mut silent) = (Overview::default(), 0);
+        for answer in futures::future::join_all(asked).await {
+            match answer {
+                Ok(Ok(overview)) => all.merge(overview),
+                // It is another user's, or its job has just ended.
+                Ok(Err(_)) => {}
+                Err(_) => silent += 1,
+            }
+        }
+        all.jobs.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok((all, silent))
+    }
+}

@@ -1,0 +1,169 @@
+//! `rankwise run`: a stand-in for torchrun. Node 0 is the job's driver, and the others are its nodes.
+
+mod flags;
+
+use std::net::{ToSocketAddrs, UdpSocket};
+use std::time::Duration;
+
+use rankwise_worker::background::CONTROL;
+use rankwise_worker::error::error;
+
+use self::flags::Meeting;
+pub(super) use self::flags::Options;
+use super::system;
+use crate::agent::programs::Program;
+use crate::agent::{AgentSpec, Script, Tenure};
+use crate::config::Settings;
+use crate::config::mistake::suggest;
+use crate::head::Purpose;
+use crate::head::protocol::{HeadAddress, HostPort, JobSeat};
+use crate::inventory::{Inventory, variable};
+use crate::job::{Console, Job};
+use crate::placement::environment::{DEVICE_MASKS, MASTER_ADDR, MASTER_PORT, RankSetup};
+use crate::process::keeper;
+use crate::process::role::Entry;
+use crate::signals::Endings;
+use crate::site::{self, Outpost, Site};
+use crate::supervisor::Outcome;
+use crate::{Config, Device, Error, ErrorKind, GroupConfig};
+
+/// As long as torchrun waits for its nodes, and for a script to act on SIGTERM.
+const JOIN_PATIENCE: Duration = Duration::from_secs(600);
+const GRACE: Duration = Duration::from_secs(30);
+
+fn refuse(problem: String) -> Error {
+    error(ErrorKind::Config, problem)
+}
+
+/// The config, and the name of the group to run on.
+fn config(options: &Options, script: &Script) -> Result<(Config, String), Error> {
+    let Some((file, name)) = options.config.as_ref().zip(options.group.clone()) else {
+        let group = GroupConfig::new(&options.role, Device::Cpu)
+            .ranks(options.nnodes * script.processes.unwrap_or(1));
+        let title = options.rdzv_id.as_str();
+        let builder = Config::builder().group(group).placement_timeout(JOIN_PATIENCE).shutdown_grace(GRACE);
+        return Ok((
+            if title == "none" { builder } else { builder.experiment(title) }.build()?,
+            options.role.clone(),
+        ));
+    };
+    let config = Config::load(file)?;
+    let names: Vec<&str> = config.groups.iter().map(|group| group.name()).collect();
+    if !names.contains(&name.as_str()) {
+        return Err(refuse(format!("{} has no group `{name}`; {}", file.display(), suggest(&name, &names))));
+    }
+    Ok((config, name))
+}
+
+fn is_this_machine(head: &HostPort) -> bool {
+    (head.host.as_str(), 0)
+        .to_socket_addrs()
+        .into_iter()
+        .flatten()
+        .any(|address| UdpSocket::bind(address).is_ok())
+}
+
+async fn supervise(
+    options: Options,
+    (config, name): (Config, String),
+    settings: Settings,
+    site: Site,
+    mut endings: Endings,
+) -> Result<i32, Error> {
+    let starting = Job::start(config, settings, site, Console::start(Entry::own()?).map_err(system)?);
+    let job = tokio::select! {
+        job = starting => job?,
+        number = endings.next() => return Ok(128 + number),
+    };
+    let group = job
+        .groups()?
+        .into_iter()
+        .find(|group| group.spec.name() == name)
+        .ok_or_else(|| refuse(format!("there is no group `{name}`")))?;
+    let (max_restarts, (address, port)) =
+        (options.max_restarts.unwrap_or(group.spec.max_restarts), options.master());
+    let prepare = |setup: &mut RankSetup, restart_count: usize| {
+        if options.config.is_none() {
+            setup.env.retain(|name, _| {
+                !DEVICE_MASKS.contains(&name.as_str()) && !name.ends_with("_NAME") && name != "NODE_RANK"
+            });
+        }
+        let torchruns = [
+            ("ROLE_RANK", Some(setup.seat.rank.to_string())),
+            ("ROLE_WORLD_SIZE", Some(group.world_size().to_string())),
+            ("TORCHELASTIC_RESTART_COUNT", Some(restart_count.to_string())),
+            ("TORCHELASTIC_MAX_RESTARTS", Some(max_restarts.to_string())),
+            // No store is hosted here, so rank 0 must make it.
+            ("TORCHELASTIC_USE_AGENT_STORE", Some("False".to_owned())),
+            (MASTER_ADDR, address.clone()),
+            (MASTER_PORT, port.map(|port| port.to_string())),
+        ];
+        setup.env.extend(torchruns.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))));
+    };
+    let outcome = group.run_script(max_restarts, &mut endings, prepare).await;
+    job.shut_down("the script has ended").await?;
+    outcome.map(|outcome| if let Outcome::Interrupted(number) = outcome { 128 + number } else { 0 })
+}
+
+/// Node 0's part. Gives `None` if `may_yield`, and another process has the head's port already.
+async fn drive(
+    options: Options,
+    script: Script,
+    job: Option<(JobSeat, HostPort)>,
+    may_yield: bool,
+) -> Result<Option<i32>, Error> {
+    let (config, endings) = (config(&options, &script)?, Endings::listen().map_err(system)?);
+    let settings = config.0.settings()?;
+    let (purpose, listen, site) = match job {
+        Some((seat, head)) => {
+            (Purpose::Job(seat), Some(head.clone()), Site::Job { node_rank: 0, nnodes: options.nnodes, head })
+        }
+        None => (Purpose::OneMachine, None, Site::OneMachine),
+    };
+    match Outpost::start(purpose, listen, settings.liveness_timeout, Some(script)).await {
+        Err(taken) if may_yield && taken.kind() == ErrorKind::Network => return Ok(None),
+        outpost => site::settle(outpost?),
+    }
+    let status = supervise(options, config, settings, site, endings).await;
+    site::finish_job(*status.as_ref().unwrap_or(&1)).await;
+    status.map(Some)
+}
+
+pub(super) fn run(options: Options) -> Result<i32, Error> {
+    let (script, meeting) =
+        (options.script(&Inventory::probe()?).map_err(refuse)?, options.meeting().map_err(refuse)?);
+    let (head, node_rank) = match meeting {
+        Meeting::Alone => {
+            return Ok(CONTROL.wait(drive(options, script, None, false)).map_err(system)??.unwrap_or(1));
+        }
+        Meeting::Numbered { head, node_rank } => (head, Some(node_rank)),
+        Meeting::Unnumbered { head } => (head, None),
+    };
+    let (program, run_id) = (Program::own().map_err(system)?, Some(options.rdzv_id.clone()));
+    let seat = JobSeat {
+        node_rank: node_rank.unwrap_or(0),
+        nnodes: options.nnodes,
+        program,
+        is_flexible: false,
+        run_id,
+    };
+    if node_rank.map_or_else(|| is_this_machine(&head), |rank| rank == 0) {
+        let driving = drive(options, script.clone(), Some((seat.clone(), head.clone())), node_rank.is_none());
+        if let Some(status) = CONTROL.wait(driving).map_err(system)?? {
+            return Ok(status);
+        }
+    }
+    let chosen = variable("RANKWISE_PLACEMENT_TIMEOUT").map(|_| Settings::from_environment()).transpose()?;
+    let tenure = Tenure::Job(chosen.map_or(JOIN_PATIENCE, |settings| settings.placement_timeout));
+    let node = site::node_spec(
+        HeadAddress::Remote(head),
+        tenure,
+        Some(JobSeat { is_flexible: node_rank.is_none(), ..seat }),
+    )?;
+    let status = keeper::keep(&AgentSpec { script: Some(script), ..node }, None).map_err(system)?;
+    if status == 1 {
+        Err(error(ErrorKind::WorkerLost, "the job failed; node 0 reports the first cause"))
+    } else {
+        Ok(status)
+    }
+}

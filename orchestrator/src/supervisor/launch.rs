@@ -1,0 +1,173 @@
+//! What is said to the head and the agents to start ranks: where, on which port, and with what environment.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use rankwise_worker::context::own_args;
+use rankwise_worker::error::{Report, Whereabouts};
+use rankwise_worker::protocol::GroupIdentity;
+
+use super::introductions::Introductions;
+use super::run::{Event, Run};
+use super::share::{Share, Step};
+use crate::ErrorKind;
+use crate::agent::protocol::{Answer, Ask, Ending, LaunchId, LaunchSpec, RankEnded};
+use crate::head::protocol::Want;
+use crate::job::NodeEvent;
+use crate::placement::environment::{self, MASTER_ADDR, MASTER_PORT};
+
+impl Run {
+    /// Fresh shares for `ranks`, in rank order, or `None` if some node was never linked to.
+    fn shares_for(&self, ranks: &[usize], restart_count: usize) -> Option<Vec<Arc<Share>>> {
+        let (berths, replicas) = (self.commons.berths(self.spec.name()), self.spec.replicas());
+        let mut sorted = BTreeMap::<_, Vec<usize>>::new();
+        for &rank in ranks {
+            sorted.entry((replicas.coordinate(rank), berths.get(rank)?.node)).or_default().push(rank);
+        }
+        let share = |((replica, node), ranks)| {
+            let (id, group) = (LaunchId(self.commons.fresh_id()), self.spec.name().to_owned());
+            Some(Arc::new(Share {
+                id,
+                group,
+                replica,
+                restart_count,
+                agent: self.commons.agents.get(node)?,
+                ranks,
+            }))
+        };
+        let mut shares = sorted.into_iter().map(share).collect::<Option<Vec<_>>>()?;
+        shares.sort_by_key(|share| share.ranks[0]);
+        Some(shares)
+    }
+
+    /// Enters shares for `ranks`. It moves them off lost nodes first, if the group may restart.
+    pub async fn find_nodes(&self, ranks: &[usize], restart_count: usize) -> Step<Vec<Arc<Share>>> {
+        let (group, _one_at_a_time) = (self.spec.name(), self.moving.lock().await);
+        loop {
+            let shares = self.shares_for(ranks, restart_count);
+            let loss = shares.iter().flatten().find_map(|share| Some(share.lost(&share.agent.loss()?)));
+            let mut cause = match (shares, loss) {
+                (Some(shares), None) => {
+                    self.shares.lock().current.extend(shares.iter().cloned());
+                    return Ok(shares);
+                }
+                (_, Some(loss)) => loss,
+                (None, None) => Box::new(
+                    Report::new(ErrorKind::WorkerLost, "one of its nodes cannot be reached").in_group(group),
+                ),
+            };
+            if self.spec.max_restarts == 0 || self.commons.is_one_machine {
+                return Err(cause);
+            }
+            let unreachable = self.commons.agents.unreachable();
+            let known = unreachable.len();
+            let moved = self.commons.reserve(Want::Move { group: group.to_owned(), unreachable }).await;
+            // A spare that turns out to be unreachable is one more node to avoid.
+            if let Some(failure) = moved.err().filter(|_| self.commons.agents.unreachable().len() == known) {
+                cause.notes.push(format!("it could not be moved: {failure}"));
+                return Err(cause);
+            }
+        }
+    }
+
+    /// The first time, `first` is rank 0's share, whose node then leases the port.
+    async fn rendezvous(&self, first: &Share) -> Step<[(&'static str, String); 2]> {
+        let fresh = || Share {
+            id: self.id,
+            group: first.group.clone(),
+            agent: first.agent.clone(),
+            ranks: vec![0],
+            ..*first
+        };
+        let lease = self.shares.lock().lease.get_or_insert_with(|| Arc::new(fresh())).clone();
+        let port = match self.master_port.get() {
+            Some(port) => *port,
+            None => {
+                lease
+                    .request(
+                        Ask::Port,
+                        |answer| if let Answer::Port(port) = answer { Ok(port) } else { Err(answer) },
+                    )
+                    .await?
+            }
+        };
+        Ok([
+            (MASTER_ADDR, lease.agent.contact.ip.to_string()),
+            (MASTER_PORT, self.master_port.get_or_init(|| port).to_string()),
+        ])
+    }
+
+    /// What each share's node is to start.
+    pub async fn launch_specs(&self, shares: &[Arc<Share>]) -> Step<Vec<LaunchSpec>> {
+        let rendezvous = self.rendezvous(&shares[0]).await?;
+        let (commons, berths) = (&*self.commons, self.commons.berths(self.spec.name()));
+        let group = GroupIdentity {
+            name: self.spec.name().to_owned(),
+            world_size: berths.len(),
+            restart_count: shares[0].restart_count,
+            seed: commons.settings.seed,
+            max_message: commons.settings.max_message,
+            driver_args: own_args(),
+            launch: self.id,
+            mesh: self.spec.mesh.clone(),
+            straggler_warning: commons.settings.straggler_warning,
+            has_timeline: commons.timeline.is_some(),
+            token: commons.peer_token.clone(),
+        };
+        let inventories: HashMap<_, _> =
+            shares.iter().map(|share| (share.agent.contact.id, &share.agent.contact.inventory)).collect();
+        // Another replica's node may be missing here, and its setups are not used.
+        let inventory = |node| inventories.get(&node).copied().unwrap_or(&shares[0].agent.contact.inventory);
+        let mut setups: Vec<_> =
+            environment::setups(&commons.config, &self.spec, &berths, inventory).map(Some).collect();
+        let neighbours = commons.ranks_by_node();
+        let spec = |share: &Arc<Share>| {
+            let (node, mut ranks) = (
+                &share.agent.contact,
+                share.ranks.iter().filter_map(|&rank| setups.get_mut(rank)?.take()).collect::<Vec<_>>(),
+            );
+            ranks.iter_mut().for_each(|setup| {
+                setup.env.extend(rendezvous.clone().map(|(name, value)| (name.to_owned(), value)))
+            });
+            let threads = environment::thread_count(
+                &self.spec,
+                &node.inventory,
+                neighbours.get(&node.id).copied().unwrap_or(1),
+            );
+            LaunchSpec { group: group.clone(), ranks, threads }
+        };
+        Ok(shares.iter().map(spec).collect())
+    }
+
+    /// Starts a share's processes, and from now on passes on what its node says of them.
+    pub async fn launch(&self, share: &Arc<Share>, spec: LaunchSpec) -> Step<Vec<(usize, Whereabouts)>> {
+        let (tell, weak) = (self.tell.clone(), Arc::downgrade(share));
+        let introductions = Introductions {
+            commons: self.commons.clone(),
+            group: self.spec.clone(),
+            sightings: self.sightings.clone(),
+        };
+        share.agent.watch(share.id, move |event| {
+            let Some(share) = weak.upgrade() else { return };
+            match event {
+                NodeEvent::Said(rank, message) => introductions.answer(&share, rank, message),
+                NodeEvent::Lost(why) => tell(Event::Lost(share.lost(&why), share.id, None)),
+                NodeEvent::Ended(RankEnded { rank, ending, place, output }) => {
+                    let kind =
+                        if ending == Ending::Overdue { ErrorKind::Stopped } else { ErrorKind::WorkerLost };
+                    let report = Report::new(kind, ending.to_string()).in_group(&share.group).on_rank(rank);
+                    tell(Event::Lost(
+                        Box::new(Report { place: Some(place), output, ..report }),
+                        share.id,
+                        Some(ending),
+                    ));
+                }
+            }
+        });
+        share
+            .request(Ask::Start(Box::new(spec)), |answer| {
+                if let Answer::Started(places) = answer { Ok(places) } else { Err(answer) }
+            })
+            .await
+    }
+}

@@ -1,0 +1,104 @@
+//! The worker that is timed.
+
+use std::time::{Duration, Instant};
+
+use rankwise::{Buffer, Context, Error, ReduceOp, Remote, Stream, worker};
+
+#[derive(Default)]
+pub struct Subject;
+
+fn take_time(items: Vec<Duration>) -> Vec<Duration> {
+    // Asleep, so that four ranks can overlap on fewer cores.
+    std::thread::sleep(items.iter().sum());
+    items
+}
+
+#[worker]
+impl Subject {
+    #[function]
+    fn echo(value: u64) -> u64 {
+        value
+    }
+
+    #[function]
+    fn echo_buffer(bytes: Buffer<u8>) -> Buffer<u8> {
+        bytes
+    }
+
+    #[function]
+    fn echo_vec(bytes: Vec<u8>) -> Vec<u8> {
+        bytes
+    }
+
+    #[function(dispatch = "slice", collect = "flatten")]
+    fn double(batch: Buffer<f32>) -> Buffer<f32> {
+        batch.iter().map(|value| value * 2.0).collect()
+    }
+
+    #[function(dispatch = "slice", collect = "flatten")]
+    fn double_vec(batch: Vec<f32>) -> Vec<f32> {
+        batch.into_iter().map(|value| value * 2.0).collect()
+    }
+
+    #[function(dispatch = "slice", collect = "flatten")]
+    fn lengths(words: Vec<String>) -> Vec<usize> {
+        words.iter().map(String::len).collect()
+    }
+
+    #[function]
+    fn touch(bytes: Buffer<u8>) -> u64 {
+        bytes.iter().step_by(4096).copied().map(u64::from).sum()
+    }
+
+    #[function]
+    fn pid() -> u32 {
+        std::process::id()
+    }
+
+    #[function]
+    fn sleep(time: Duration) {
+        std::thread::sleep(time);
+    }
+
+    /// The mean time of one all-reduce.
+    #[function(collect = "first")]
+    fn all_reduce(ctx: &Context, len: usize, runs: u32) -> Result<Duration, Error> {
+        let (comm, mut values) = (ctx.comm(), vec![1.0_f32; len]);
+        comm.all_reduce(&mut values, ReduceOp::Sum)?;
+        let start = Instant::now();
+        (0..runs).try_for_each(|_| comm.all_reduce(&mut values, ReduceOp::Max))?;
+        let time = start.elapsed() / runs;
+        assert!(values.iter().all(|&value| value == ctx.world_size() as f32));
+        Ok(time)
+    }
+
+    #[function]
+    fn leave_out(ctx: &Context, rank: usize) -> Result<(), Error> {
+        if ctx.rank() == rank { Ok(()) } else { ctx.comm().barrier() }
+    }
+
+    #[function(dispatch = "slice", collect = "flatten")]
+    fn sliced(items: Vec<Duration>) -> Vec<Duration> {
+        take_time(items)
+    }
+
+    #[function(dispatch = "balance", collect = "flatten")]
+    fn balanced(items: Vec<Duration>) -> Vec<Duration> {
+        take_time(items)
+    }
+
+    #[function(execute = "first")]
+    fn count(end: u64) -> impl Stream<Item = u64> {
+        futures::stream::iter(0..end)
+    }
+
+    #[function(collect = "flatten")]
+    fn keep(ctx: &Context, len: usize) -> Remote<Vec<u8>> {
+        Remote::new(vec![ctx.rank() as u8 + 1; len])
+    }
+
+    #[function(dispatch = "slice", collect = "sum")]
+    fn add(bytes: Remote<Vec<u8>>) -> Result<u64, Error> {
+        Ok(bytes.fetch().wait()?.into_iter().map(u64::from).sum())
+    }
+}

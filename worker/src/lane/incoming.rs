@@ -1,0 +1,145 @@
+//! The reading half of a lane. A frame is given out only when all of it has arrived.
+
+use std::collections::VecDeque;
+use std::io;
+
+use serde::de::DeserializeOwned;
+
+use super::frame::{Entry, Prefix};
+use super::hatch::Hatch;
+use super::memory::{CAPACITY, Direction, LaneMemory};
+use super::{Frame, Lane};
+use crate::buffer::{Block, Draft};
+use crate::codec::Payload;
+
+pub(super) struct Incoming {
+    direction: Direction,
+    read: u64,
+    /// How far the writer is known to be. Looking again costs a cache miss.
+    end: u64,
+    max_payload: u64,
+    /// The parts of the frame that is arriving, in their order.
+    prefix: Option<Prefix>,
+    head: Vec<u8>,
+    table: Option<VecDeque<Entry>>,
+    bytes: Vec<u8>,
+    blocks: Vec<Block>,
+    draft: Option<(Draft, usize)>,
+}
+
+impl Incoming {
+    pub fn new(direction: Direction, max_payload: u64) -> Self {
+        Self {
+            direction,
+            read: 0,
+            end: 0,
+            max_payload,
+            prefix: None,
+            head: vec![],
+            table: None,
+            bytes: vec![],
+            blocks: vec![],
+            draft: None,
+        }
+    }
+
+    fn advance<H: DeserializeOwned>(
+        &mut self,
+        memory: &LaneMemory,
+        hatch: &Hatch,
+    ) -> io::Result<Option<Frame<H>>> {
+        let Self { direction, read, end, max_payload, prefix, head, table, bytes, blocks, draft } = self;
+        // Passes on up to `wanted` bytes, and tells whether that was all.
+        let mut take = |wanted: usize, sink: &mut dyn FnMut(&[u8])| {
+            let len = wanted.min((*end - *read) as usize);
+            memory.read(*direction, *read, len, sink);
+            *read += len as u64;
+            len == wanted
+        };
+        let mut fill = |part: &mut Vec<u8>, len: usize| {
+            take(len - part.len(), &mut |piece| part.extend_from_slice(piece))
+        };
+
+        if prefix.is_none()
+            && fill(head, Prefix::LEN)
+            && let Some(lengths) = head.first_chunk()
+        {
+            *bytes = prefix.insert(Prefix::read(lengths, *max_payload)?).allocate()?;
+            head.clear();
+        }
+        let Some(lengths) = prefix.filter(|prefix| fill(head, prefix.head()) && fill(bytes, prefix.bytes))
+        else {
+            return Ok(None);
+        };
+        let mut entries =
+            table.take().map_or_else(|| lengths.table(head, *max_payload).map(VecDeque::from), Ok)?;
+        while let Some(&Entry { len, is_by_reference }) = entries.front() {
+            if is_by_reference {
+                blocks.push(hatch.take(len)?);
+            } else {
+                let (mut block, mut done) =
+                    draft.take().map_or_else(|| Draft::on_heap(len).map(|block| (block, 0)), Ok)?;
+                let is_whole = take(len - done, &mut |piece| {
+                    block.bytes_mut()[done..][..piece.len()].copy_from_slice(piece);
+                    done += piece.len();
+                });
+                if !is_whole {
+                    (*draft, *table) = (Some((block, done)), Some(entries));
+                    return Ok(None);
+                }
+                blocks.push(block.finish());
+            }
+            entries.pop_front();
+        }
+        let header = lengths.parse(head);
+        head.clear();
+        *prefix = None;
+        Ok(Some(Frame {
+            header: header?,
+            payload: Payload::new(std::mem::take(bytes), std::mem::take(blocks)),
+        }))
+    }
+}
+
+impl Lane {
+    /// The next frame, once all of it has arrived.
+    ///
+    /// # Errors
+    /// When the ring holds something else.
+    pub fn receive<H: DeserializeOwned>(&mut self) -> io::Result<Option<Frame<H>>> {
+        let (ring, incoming) = (self.memory.ring(self.incoming.direction), &mut self.incoming);
+        // Twice, because what was known to be there may be only the start of a frame.
+        for _ in 0..2 {
+            if incoming.read == incoming.end {
+                incoming.end = match ring.written.observe() {
+                    end if end == incoming.read => break,
+                    end if end.wrapping_sub(incoming.read) <= CAPACITY as u64 => end,
+                    _ => {
+                        return Err(io::Error::new(
+                            io::ErrorKind::InvalidData,
+                            "a lane's memory was overwritten",
+                        ));
+                    }
+                };
+            }
+            let frame = incoming.advance(&self.memory, &self.hatch);
+            if ring.read.publish(incoming.read) {
+                self.bell.ring();
+            }
+            if !matches!(frame, Ok(None)) {
+                return frame;
+            }
+        }
+        Ok(None)
+    }
+
+    /// Asks for the doorbell when bytes arrive. Returns false if some already have.
+    pub fn await_bytes(&self) -> bool {
+        self.memory.ring(self.incoming.direction).written.await_move(self.incoming.read)
+    }
+
+    /// Withdraws [`Self::await_bytes`], for a reader that is about to poll.
+    pub fn stop_awaiting_bytes(&self) {
+        self.memory.ring(self.incoming.direction).written.stop_awaiting();
+    }
+}

@@ -1,0 +1,67 @@
+//! The lane's synchronisation under loom, which tries every interleaving and every reordering that Rust allows.
+#![allow(unsafe_code, dead_code, clippy::duplicate_mod)]
+
+use loom::cell::UnsafeCell;
+use loom::sync::{Arc, Notify, atomic};
+
+#[path = "marks.rs"]
+mod marks;
+#[path = "ring.rs"]
+mod ring;
+
+/// A ring of one slot, so that the writer has to sleep too.
+#[derive(Default)]
+struct Lane {
+    ring: ring::Ring,
+    slot: UnsafeCell<u64>,
+    readers_bell: Notify,
+    writers_bell: Notify,
+}
+
+/// A lost wake-up would be a deadlock, and an early read or write a data race. Loom reports both.
+#[test]
+fn no_wake_up_is_lost_and_no_byte_is_raced_for() {
+    loom::model(|| {
+        let lane = Arc::new(Lane::default());
+        let far = lane.clone();
+        let writer = loom::thread::spawn(move || {
+            for position in 0..2 {
+                while far.ring.read.observe() < position {
+                    if far.ring.read.await_move(position - 1) {
+                        far.writers_bell.wait();
+                    }
+                }
+                // SAFETY: loom checks it.
+                far.slot.with_mut(|slot| unsafe { *slot = position + 7 });
+                if far.ring.written.publish(position + 1) {
+                    far.readers_bell.notify();
+                }
+            }
+        });
+        for position in 0..2 {
+            lane.ring.written.stop_awaiting();
+            while lane.ring.written.observe() == position {
+                if lane.ring.written.await_move(position) {
+                    lane.readers_bell.wait();
+                }
+            }
+            // SAFETY: loom checks it.
+            assert_eq!(lane.slot.with(|slot| unsafe { *slot }), position + 7);
+            if lane.ring.read.publish(position + 1) {
+                lane.writers_bell.notify();
+            }
+        }
+        writer.join().unwrap();
+    });
+}
+
+#[test]
+fn a_halt_knows_of_every_item_that_was_begun() {
+    loom::model(|| {
+        let marks = Arc::new(marks::Marks::default());
+        let far = marks.clone();
+        let worker =
+            loom::thread::spawn(move || (1..=2).take_while(|&count| far.announce(9, count)).count() as u64);
+        assert!(marks.set(9, marks::Signal::Halt) >= worker.join().unwrap());
+    });
+}
