@@ -25,6 +25,7 @@ pub enum Drill {
     Streams,
     Remotes,
     Replicas,
+    WholeArgument,
 }
 
 impl Drill {
@@ -38,6 +39,10 @@ impl Drill {
                 .await?;
         match self {
             Self::Buffers => buffers(&server).await,
+            Self::WholeArgument => server
+                .scale(vec![1.0; 8].into(), vec![1.0; 8], vec![2.0; 1 << 20])
+                .await
+                .map(|(scaled, _)| assert_eq!(scaled[..], [2.0; 8])),
             Self::Streams => streams(&server).await,
             Self::Remotes => remotes(cluster, &server).await,
             Self::Replicas => replicas(cluster, &server).await,
@@ -101,6 +106,12 @@ async fn streams(server: &ServerGroup) -> Result<(), Error> {
         by_rank.entry(rank).or_default().push(number);
     }
     assert!(by_rank.into_values().eq(vec![Vec::from_iter(0..3000); 3]));
+    // Rank 1 opens its stream after all of rank 0's items have been read.
+    let (folder, late) = (tempfile::tempdir().unwrap(), |file| Act::Await(file).on(1));
+    let mut numbers = server.count_once(3000, late(folder.path().join("go"))).await?;
+    assert_eq!(numbers.by_ref().take(3000).count().await, 3000);
+    std::fs::write(folder.path().join("go"), "").unwrap();
+    assert!(numbers.next().await.is_none());
     assert_eq!(server.count(0, None, None).await?.count().await, 0);
     assert_says!(server.pour(0).await.unwrap_err(), "pieces must have a size");
 

@@ -61,4 +61,12 @@ mod manual {
     mod workers {}
     #[doc = include_str!("../../docs/failures.md")]
     mod failures {}
+    #[doc = include_str!("../../docs/collectives.md")]
+    mod collectives {}
+    #[doc = include_str!("../../docs/gpus.md")]
+    mod gpus {}
+    #[doc = include_str!("../../docs/serving.md")]
+    mod serving {}
+    #[doc = include_str!("../../docs/pipelines.md")]
+    mod pipelines {}
 }

@@ -54,6 +54,8 @@ pub enum Act {
     Receive(usize),
     /// Broadcasts from the first role's rank 0 to both roles, and checks the result.
     Across(String, String),
+    /// Meets another role, does the act, and then enters a barrier with it.
+    Within(String, String, Box<Act>),
     /// Asks for NCCL, over the group or over two roles.
     Nccl(Option<(String, String)>),
     /// Checks every collective against a reference, with this seed and length.
@@ -145,6 +147,11 @@ impl Act {
                 both.broadcast(&mut weights, 0)?;
                 assert!(weights.iter().all(|&weight| weight == 7));
                 assert_eq!(both.all_gather(&[both.rank()])?, Vec::from_iter(0..both.size()));
+            }
+            Self::Within(first, second, act) => {
+                let both = ctx.comm().across(first, second)?;
+                act.perform(ctx)?;
+                both.barrier()?;
             }
             Self::Nccl(None) => drop(ctx.nccl()?),
             Self::Nccl(Some((first, second))) => drop(ctx.comm().across(first, second)?.nccl()?),

@@ -149,6 +149,17 @@ impl Server {
         }))
     }
 
+    /// As `count`, with only rank 0's items. It does `act` before it has a stream.
+    #[function(collect = "first")]
+    fn count_once(ctx: &Context, end: u64, act: Act) -> anyhow::Result<impl Stream<Item = u64>> {
+        act.perform(ctx).map(|()| stream::iter(0..end))
+    }
+
+    #[function(concurrent)]
+    async fn weigh(&self, buffer: Buffer<u8>) -> usize {
+        buffer.len()
+    }
+
     /// Gives its rank once, and then nothing for ever.
     #[function(execute = "any", concurrent)]
     fn stall(&self, ctx: &Context) -> impl Stream<Item = usize> {

@@ -65,6 +65,7 @@ impl Context {
             launch: LaunchId(0),
             mesh: Mesh::default(),
             straggler_warning: std::time::Duration::MAX,
+            liveness_timeout: std::time::Duration::MAX,
             has_timeline: false,
             token: Token::from_secret("unused"),
         };

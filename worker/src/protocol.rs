@@ -44,6 +44,8 @@ pub struct GroupIdentity {
     pub mesh: Mesh,
     /// The `straggler_warning` setting.
     pub straggler_warning: Duration,
+    /// The `liveness_timeout` setting.
+    pub liveness_timeout: Duration,
     /// Whether the `timeline` setting is on.
     pub has_timeline: bool,
     /// Made for this job, whose ranks prove it to each other. It opens no head or agent.

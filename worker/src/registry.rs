@@ -76,13 +76,17 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Value for T {}
 pub struct Wire<T> {
     /// Appends a value.
     pub put: fn(&mut Encoder, &T) -> Result<(), CodecError>,
+    /// See [`Encoder::deal_numbers`].
+    pub deal_numbers: DealNumbers<T>,
     /// Reads the next value.
     pub take: fn(&mut Decoder) -> Result<T, CodecError>,
 }
 
+type DealNumbers<T> = fn(&T, &[usize], &mut [Encoder]) -> Option<Result<(), CodecError>>;
+
 /// The wire form of `T`.
 pub fn wire<T: Value>() -> Wire<T> {
-    Wire { put: Encoder::put, take: |decoder| decoder.take() }
+    Wire { put: Encoder::put, deal_numbers: Encoder::deal_numbers, take: |decoder| decoder.take() }
 }
 
 impl<T> Clone for Wire<T> {

@@ -13,7 +13,7 @@ use rankwise_worker::protocol::{Reply, Request};
 use tokio::io::{AsyncReadExt, BufReader, Interest};
 use tokio::sync::mpsc;
 
-use crate::calls::relay::{Down, Up};
+use crate::calls::relay::{Delivery, Down, Up};
 
 /// The caller's ends of a launch's lanes on this node, in rank order.
 pub(super) struct Lanes {
@@ -47,13 +47,16 @@ async fn relay(connection: Connection, Lanes { ends, max_payload }: Lanes) -> io
     let feed = async {
         let mut reader = BufReader::with_capacity(lane::STREAM_BUFFER, reader);
         loop {
-            let Frame { header, payload } = Frame::read(&mut reader, max_payload).await?;
+            let Frame { header, payload } =
+                Frame::read(&mut reader, max_payload.saturating_mul(lanes.len() as u64)).await?;
             match header {
-                Down::Call { request, ranks } => {
-                    for (lane, answer) in
-                        ranks.into_iter().filter_map(|(rank, answer)| Some((lanes.get(&rank)?, answer)))
-                    {
-                        lane.lock().send(&Request { answer, ..request.clone() }, &payload)?;
+                Down::Call(request, deliveries) => {
+                    for Delivery { rank, answer, claims, place } in deliveries {
+                        let (lane, payload) = lanes
+                            .get(&rank)
+                            .zip(payload.unbundle(&place))
+                            .ok_or(io::ErrorKind::InvalidData)?;
+                        lane.lock().send(&Request { answer, claims, ..request.clone() }, &payload)?;
                     }
                 }
                 Down::Signal(rank, call, signal) => {

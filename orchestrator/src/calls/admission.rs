@@ -12,6 +12,9 @@ use super::table::{Gate, Key, Table};
 /// The argument bytes that may be in flight. A larger call goes alone.
 const WINDOW: u64 = 64 << 20;
 
+/// Kept from concurrent functions that already run, so that another can still get through to end them.
+const RESERVED_TICKETS: usize = 64;
+
 /// What one rank has on its hands.
 #[derive(Clone, Default)]
 pub(super) struct Load {
@@ -63,19 +66,23 @@ impl Table {
     fn turn(&self, entry: &Entry) -> Turn {
         let is_open =
             self.gate == Gate::Open || matches!(self.gate, Gate::Draining(last) if entry.sequence <= last);
-        let fits =
-            entry.weight == 0 || self.in_flight_weight == 0 || self.in_flight_weight + entry.weight <= WINDOW;
-        if self.in_flight.len() >= MAX_IN_FLIGHT
-            || !(entry.submission.purpose == Purpose::Rebuild || (is_open && fits))
+        if self.in_flight.len() >= MAX_IN_FLIGHT || !(is_open || entry.submission.purpose == Purpose::Rebuild)
         {
             return Turn::NoRoom;
         }
+        let (weight, line) = (entry.weight_in_flight(), entry.submission.line());
+        if self.in_flight.len() >= MAX_IN_FLIGHT - RESERVED_TICKETS
+            && self.loads.iter().any(|load| load.concurrent.contains_key(&line))
+        {
+            return Turn::Held;
+        }
+        let fits = weight == 0 || self.in_flight_weight == 0 || self.in_flight_weight + weight <= WINDOW;
         let ranks = entry.submission.parts.iter().map(|part| part.rank);
         let Some(axis) = entry.submission.manner.any else {
-            return if ranks.into_iter().all(|rank| self.loads[rank].takes(entry)) {
-                Turn::Now(None)
-            } else {
-                Turn::Held
+            return match (ranks.into_iter().all(|rank| self.loads[rank].takes(entry)), fits) {
+                (false, _) => Turn::Held,
+                (true, false) => Turn::NoRoom,
+                (true, true) => Turn::Now(None),
             };
         };
         let busyness = |replica: usize| {
@@ -166,8 +173,7 @@ impl Table {
         }
         self.sent += 1;
         let (call, line) = (CallId::new(self.sent, self.in_flight.insert(key)), submission.line());
-        self.in_flight_weight += entry.weight;
-        entry.stage = Stage::Sent(call);
+        (entry.stage, entry.losses) = (Stage::Sent(call), self.losses);
         self.routes.send(call, self.epoch, submission);
         for part in &mut submission.parts {
             self.loads[part.rank].add(line);
@@ -175,6 +181,7 @@ impl Table {
                 part.payload = rankwise_worker::codec::Payload::default();
             }
         }
+        self.in_flight_weight += entry.weight_in_flight();
         self.wakers.extend(entry.take_waker());
         if entry.is_open_ended() && !self.objects.contains_key(&entry.submission.object) {
             self.cancel(key);
@@ -183,6 +190,12 @@ impl Table {
 }
 
 impl Entry {
+    /// Concurrent calls are bounded by their limit, and may run for ever. One that needs an idle rank is bounded by that.
+    pub fn weight_in_flight(&self) -> u64 {
+        let manner = self.submission.manner;
+        if manner.concurrent.is_some() || manner.any.is_some() { 0 } else { self.weight }
+    }
+
     /// Whether it may run until it is cancelled, so that stopping its object must do that.
     pub fn is_open_ended(&self) -> bool {
         self.submission.manner.is_stream || self.submission.manner.concurrent.is_some()

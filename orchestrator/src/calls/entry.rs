@@ -14,6 +14,9 @@ use rankwise_worker::protocol::{Action, Reach};
 use super::flow::Flow;
 use super::objects::Notice;
 
+/// One for each rank of a call. A call to one rank allocates nothing for it.
+pub(crate) type PerRank<T> = smallvec::SmallVec<[T; 1]>;
+
 /// One rank's share of a call.
 #[derive(Clone)]
 pub(crate) struct Part {
@@ -25,7 +28,7 @@ pub(crate) struct Part {
 
 impl Part {
     /// The same payload for each of `ranks`, with no result wanted.
-    pub fn for_each(ranks: impl Iterator<Item = usize>, payload: &Payload) -> Vec<Self> {
+    pub fn for_each(ranks: impl Iterator<Item = usize>, payload: &Payload) -> PerRank<Self> {
         ranks.map(|rank| Self { rank, payload: payload.clone(), answer: false }).collect()
     }
 }
@@ -85,7 +88,7 @@ pub(crate) struct Submission {
     pub function: &'static str,
     pub purpose: Purpose,
     /// In rank order.
-    pub parts: Vec<Part>,
+    pub parts: PerRank<Part>,
     pub reach: Reach,
     pub manner: Manner,
     pub limit: Option<Limit>,
@@ -98,7 +101,7 @@ impl Submission {
         action: Action,
         function: &'static str,
         purpose: Purpose,
-        parts: Vec<Part>,
+        parts: PerRank<Part>,
     ) -> Self {
         Self {
             object,
@@ -124,10 +127,10 @@ impl Submission {
 /// A call that succeeded.
 pub(crate) struct Settled {
     /// Of the ranks whose results were wanted, in rank order.
-    pub results: Vec<(usize, Payload)>,
+    pub results: PerRank<(usize, Payload)>,
     /// The call's place in the group's order.
     pub sequence: u64,
-    /// How many losses the group had seen when the call ended.
+    /// How many losses the group had seen when the call was sent.
     pub losses: u64,
 }
 
@@ -156,7 +159,7 @@ pub(super) struct Entry {
     /// The bytes that count against the window.
     pub weight: u64,
     /// One for each part.
-    pub replies: Vec<Option<Payload>>,
+    pub replies: PerRank<Option<Payload>>,
     pub outstanding: usize,
     /// In order of arrival, by rank.
     pub failures: Vec<(usize, Failure)>,
@@ -171,6 +174,10 @@ pub(super) struct Entry {
     /// Whether one of its ranks was lost while the rest of the group went on.
     pub is_spoilt: bool,
     pub flow: Option<Box<Flow>>,
+    /// The sequence numbers of all chunks of its call, if it is one.
+    pub batch: Option<std::ops::Range<u64>>,
+    /// How many losses the group had seen when it was sent.
+    pub losses: u64,
 }
 
 impl Entry {
@@ -179,8 +186,10 @@ impl Entry {
         let distinct = parts.chunk_by(|a, b| a.payload.is_same(&b.payload));
         Self {
             weight: distinct.map(|same| same[0].payload.size()).sum(),
-            replies: vec![None; parts.len()],
+            replies: smallvec::smallvec![None; parts.len()],
             outstanding: parts.len(),
+            batch: None,
+            losses: 0,
             is_accepted: false,
             is_spoilt: false,
             flow: submission.manner.is_stream.then(|| Box::new(Flow::new(parts.len()))),

@@ -9,7 +9,7 @@ use super::entry::Stage;
 use super::objects::{Life, Notice};
 use super::routes::{Route, Routes};
 use super::table::{Gate, Key, Table};
-use super::{Purpose, Settled, Submission, verdict};
+use super::{PerRank, Purpose, Settled, Submission, verdict};
 use crate::ErrorKind;
 
 /// What follows the loss of a rank.
@@ -113,7 +113,8 @@ impl Table {
             _ => cause.clone(),
         };
         report.notes.extend(verdict::other_failures(entry, 0));
-        let outcome = if entry.submission.purpose == Purpose::Destroy { Ok(Vec::new()) } else { Err(report) };
+        let outcome =
+            if entry.submission.purpose == Purpose::Destroy { Ok(PerRank::new()) } else { Err(report) };
         let awaited = entry.is_awaited();
         let tells = entry.submission.purpose == Purpose::Once;
         self.serve(key, outcome, notice.filter(|_| tells));
@@ -141,7 +142,7 @@ impl Table {
         let notice = self.objects.get(&submission.object).and_then(|object| object.notice.clone());
         match submission.purpose {
             Purpose::Once => self.serve(key, Err(cause.clone()), notice),
-            Purpose::Destroy => self.serve(key, Ok(Vec::new()), None),
+            Purpose::Destroy => self.serve(key, Ok(PerRank::new()), None),
             _ => self.serve(key, Err(cause.clone()), None),
         }
     }
@@ -240,7 +241,7 @@ impl Table {
         if let Some(object) = self.objects.get_mut(&id)
             && object.snapshot.as_ref().is_none_or(|(kept, _)| *kept < taken.sequence)
         {
-            object.snapshot = Some((taken.sequence, taken.results.clone()));
+            object.snapshot = Some((taken.sequence, taken.results.to_vec()));
         }
     }
 }

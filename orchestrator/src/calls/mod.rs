@@ -17,7 +17,7 @@ mod table;
 mod ticket;
 mod verdict;
 
-pub(crate) use self::entry::{Limit, Manner, Part, Purpose, Settled, Submission};
+pub(crate) use self::entry::{Limit, Manner, Part, PerRank, Purpose, Settled, Submission};
 pub(crate) use self::flow::Items;
 pub(crate) use self::loans::Lender;
 pub(crate) use self::loss::Aftermath;

@@ -96,10 +96,16 @@ impl Queue {
         self.ticket(key)
     }
 
-    /// They take one stretch of the order.
-    pub fn submit_all(self: &Arc<Self>, submissions: impl Iterator<Item = Submission>) -> Vec<Ticket> {
+    /// They take one stretch of the order, and fail together.
+    pub fn submit_all(self: &Arc<Self>, chunks: impl ExactSizeIterator<Item = Submission>) -> Vec<Ticket> {
         let mut table = self.lock();
-        submissions.map(|submission| self.ticket(table.submit(submission))).collect()
+        let batch = table.last_sequence + 1..table.last_sequence + 1 + chunks.len() as u64;
+        let submit = |chunk| {
+            let key = table.submit(chunk);
+            table.entries[key].batch = Some(batch.clone());
+            self.ticket(key)
+        };
+        chunks.map(submit).collect()
     }
 
     pub fn build(self: &Arc<Self>, object: ObjectId, blueprint: Blueprint) -> Ticket {

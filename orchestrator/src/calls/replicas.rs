@@ -41,7 +41,8 @@ impl Table {
             let entry = &mut self.entries[key];
             let silent: Vec<usize> = entry.ranks(false).filter(|rank| ranks.contains(rank)).collect();
             let Stage::Sent(call) = entry.stage else { continue };
-            if !silent.is_empty() {
+            // An object that is not whole yet is not built again, even if the replica had built its part.
+            if !silent.is_empty() || entry.submission.purpose == super::Purpose::Build {
                 entry.is_spoilt = true;
                 let timeout = entry.submission.limit.map(|limit| limit.end);
                 if self.survives(key) { self.set_alarm(key, timeout) } else { self.serve_loss(key, cause) }

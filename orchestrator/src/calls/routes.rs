@@ -11,7 +11,7 @@ use rankwise_worker::protocol::{News, Reply, Request};
 use tokio::sync::mpsc;
 
 use super::loans::{self, Lender, Loans};
-use super::relay::Down;
+use super::relay::{Delivery, Down};
 use super::table::Table;
 use super::{Part, Submission};
 
@@ -83,6 +83,9 @@ impl Routes {
         };
         let mut relayed: Vec<(Arc<Relay>, &Part)> = Vec::new();
         for part in &submission.parts {
+            if submission.manner.is_stream {
+                self.signal(part.rank, call, Signal::Open);
+            }
             let Some(route) = self.get_mut(part.rank) else { continue };
             route.loans.lend(&part.payload);
             match &mut route.way {
@@ -93,13 +96,23 @@ impl Routes {
                 Way::Relay(relay) => relayed.push((relay.clone(), part)),
             }
         }
-        // A payload that ranks share crosses the network once for each node.
+        // Whatever ranks share crosses the network once for each node.
         relayed.sort_by_key(|(relay, _)| Arc::as_ptr(relay));
-        for same in relayed.chunk_by(|a, b| Arc::ptr_eq(&a.0, &b.0) && a.1.payload.is_same(&b.1.payload)) {
-            let ((relay, first), ranks) =
-                (&same[0], same.iter().map(|(_, part)| (part.rank, part.answer)).collect());
-            let request = Request { claims: loans::claims(&first.payload), ..request.clone() };
-            relay.tell(Down::Call { request, ranks }, first.payload.clone());
+        for parts in relayed.chunk_by(|a, b| Arc::ptr_eq(&a.0, &b.0)) {
+            let (bundle, places) = Payload::bundle(parts.iter().map(|(_, part)| &part.payload));
+            let deliver = |((_, part), place): (&(_, &Part), _)| Delivery {
+                rank: part.rank,
+                answer: part.answer,
+                claims: loans::claims(&part.payload),
+                place,
+            };
+            parts[0].0.tell(
+                Down::Call(
+                    Request { claims: Vec::new(), ..request.clone() },
+                    parts.iter().zip(places).map(deliver).collect(),
+                ),
+                bundle,
+            );
         }
     }
 

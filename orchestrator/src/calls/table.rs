@@ -15,7 +15,7 @@ use super::admission::Load;
 use super::entry::{Caller, Entry, Line, Stage};
 use super::objects::{Life, Object};
 use super::routes::Routes;
-use super::{Blueprint, Purpose, Settled, Submission, verdict};
+use super::{Blueprint, PerRank, Purpose, Settled, Submission, verdict};
 use crate::ErrorKind;
 use crate::job::Timeline;
 
@@ -73,7 +73,7 @@ pub(crate) struct Table {
     /// Why no more objects can be made.
     pub(super) closed: Option<String>,
     /// Woken by whoever unlocks the table.
-    pub(super) wakers: Vec<Waker>,
+    pub(super) wakers: PerRank<Waker>,
 }
 
 impl Table {
@@ -103,7 +103,7 @@ impl Table {
             epoch: 0,
             losses: 0,
             closed: None,
-            wakers: Vec::new(),
+            wakers: PerRank::new(),
         }
     }
 
@@ -176,7 +176,7 @@ impl Table {
             Stage::Queued => self.dequeue(key),
             Stage::Sent(call) => {
                 self.in_flight.remove(call.ticket());
-                self.in_flight_weight -= entry.weight;
+                self.in_flight_weight -= entry.weight_in_flight();
                 self.last_ended = self.last_ended.max(Some(call));
                 entry.ranks(false).for_each(|rank| self.loads[rank].remove(entry.submission.line()));
             }
@@ -251,7 +251,7 @@ impl Table {
     pub(super) fn serve(
         &mut self,
         key: Key,
-        outcome: Result<Vec<(usize, Payload)>, Report>,
+        outcome: Result<PerRank<(usize, Payload)>, Report>,
         notice: Option<std::sync::Arc<super::objects::Notice>>,
     ) {
         self.set_alarm(key, None);
@@ -259,15 +259,27 @@ impl Table {
         let Caller::Waiting(waker) = &mut entry.caller else { return };
         self.wakers.extend(waker.take());
         let outcome =
-            outcome.map(|results| Settled { results, sequence: entry.sequence, losses: self.losses });
+            outcome.map(|results| Settled { results, sequence: entry.sequence, losses: entry.losses });
         let outcome = outcome.map_err(|mut report| {
             report.group = Some(self.group.clone());
             report.function = Some(entry.submission.function.to_string());
             report.place = report.place.or_else(|| self.places.get(&report.rank?).cloned());
             Box::new(report)
         });
+        let rest = entry
+            .batch
+            .clone()
+            .and_then(|batch| Some((batch, outcome.as_ref().err()?.clone(), notice.clone())));
         entry.caller = Caller::Served(outcome, notice);
         self.withdraw(key);
+        // The chunks that have not begun fail with it, whether or not anyone polls them.
+        if let Some((batch, report, notice)) = rest {
+            let queued = self.queued.range((Line::Exclusive, batch.start)..(Line::Exclusive, batch.end));
+            for key in queued.map(|(_, &key)| key).collect::<Vec<_>>() {
+                self.entries[key].batch = None;
+                self.serve(key, Err(Report::clone(&report)), notice.clone());
+            }
+        }
     }
 
     /// For a call that nobody waits for any more: it leaves the queue, or is marked on the ranks that have it.

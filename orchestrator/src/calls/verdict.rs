@@ -52,6 +52,7 @@ pub(super) fn other_failures(entry: &Entry, skip: usize) -> Vec<String> {
 
 /// For a call in which some rank failed.
 pub(super) fn failed(entry: &Entry) -> Option<Report> {
+    entry.failures.first()?;
     let (failure, ranks) = grouped(entry).into_iter().next()?;
     let mut report =
         Report::new(failure.kind, failure.message.clone()).on_rank(failure.blames.unwrap_or(ranks[0]));
@@ -79,6 +80,9 @@ pub(super) fn progress(entry: &Entry) -> String {
 pub(super) fn timed_out(entry: &Entry, length: Duration, sent: bool, ahead: Option<&Entry>) -> Report {
     let detail = match (sent, ahead) {
         (true, _) => progress(entry),
+        (false, _) if entry.batch.as_ref().is_some_and(|batch| batch.start < entry.sequence) => {
+            "its first chunks may have run, and the rest will not".to_owned()
+        }
         (false, Some(_)) => "it was still queued, and will not run".to_owned(),
         (false, None) => "the group was starting or restarting, and it will not run".to_owned(),
     };

@@ -1,6 +1,6 @@
 //! A call's arguments, until it is known how many ranks get them.
 
-use rankwise_worker::codec::{Encoder, Payload};
+use rankwise_worker::codec::{CodecError, Encoder, Payload};
 use rankwise_worker::registry::Wire;
 
 use super::columns::{Measure, common_count};
@@ -33,8 +33,11 @@ impl Packer {
 }
 
 fn put<T>(encoder: &mut Encoder, name: &str, wire: &Wire<T>, value: &T) -> Result<(), Unsendable> {
-    (wire.put)(encoder, value)
-        .map_err(|cause| Unsendable(format!("argument `{name}` cannot be sent: {cause}")))
+    (wire.put)(encoder, value).map_err(|cause| refusal(name, &cause))
+}
+
+fn refusal(name: &str, cause: &CodecError) -> Unsendable {
+    Unsendable(format!("argument `{name}` cannot be sent: {cause}"))
 }
 
 /// One argument of a sliced call.
@@ -65,6 +68,9 @@ impl<T: Split + Send> Column for CutColumn<T> {
 
     fn deal(self: Box<Self>, sizes: &[usize], encoders: &mut [Encoder]) -> Result<(), Unsendable> {
         let Self { name, wire, value } = *self;
+        if let Some(dealt) = (wire.deal_numbers)(&value, sizes, encoders) {
+            return dealt.map_err(|cause| refusal(name, &cause));
+        }
         let parts =
             super::columns::cut_exactly(name, value, sizes).map_err(|cause| Unsendable(cause.to_string()))?;
         parts.into_iter().zip(encoders).try_for_each(|(part, encoder)| put(encoder, name, &wire, &part))

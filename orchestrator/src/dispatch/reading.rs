@@ -12,7 +12,7 @@ use rankwise_worker::registry::Wire;
 use super::collect::{Answers, Collected};
 use super::spec::FunctionSpec;
 use crate::call::{Course, Ending, Launched, Progress};
-use crate::calls::{Settled, Ticket};
+use crate::calls::{PerRank, Settled, Ticket};
 use crate::supervisor::DeviceGroup;
 use crate::{Error, ErrorKind, Streaming};
 
@@ -68,10 +68,12 @@ impl Future for Chunk {
     }
 }
 
+type Results = PerRank<(usize, Payload)>;
+
 enum Tickets {
     One(Ticket),
     /// With the results so far, and their number of items. They are awaited together, so that a failure ends all.
-    Chunks(FuturesUnordered<Chunk>, Vec<Vec<(usize, Payload)>>, usize),
+    Chunks(FuturesUnordered<Chunk>, Vec<Results>, usize),
 }
 
 struct Joining<R, T> {
@@ -85,7 +87,7 @@ struct Joining<R, T> {
 }
 
 impl<R, T> Joining<R, T> {
-    fn poll_results(&mut self, cx: &mut Context<'_>) -> Poll<Result<Vec<(usize, Payload)>, Box<Report>>> {
+    fn poll_results(&mut self, cx: &mut Context<'_>) -> Poll<Result<Results, Box<Report>>> {
         let mut report = |done| self.progress.iter_mut().for_each(|progress| progress(done, self.items));
         let (chunks, results, done) = match &mut self.tickets {
             Tickets::Chunks(chunks, results, done) => (chunks, results, done),
@@ -151,7 +153,7 @@ pub fn joined<R: 'static, T: 'static>(wire: Wire<R>, collect: fn(Answers<R>) -> 
                     .enumerate()
                     .map(|(at, ticket)| Chunk(at, ticket))
                     .collect(),
-                vec![Vec::new(); len + 1],
+                vec![Results::new(); len + 1],
                 0,
             ),
         };

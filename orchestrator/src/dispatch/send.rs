@@ -14,13 +14,13 @@ use super::arguments::{Arguments, Dealing, Dealt};
 use super::reading::{Origin, Reading, Sent};
 use super::spec::{Audience, FunctionSpec, WorkerSpec};
 use crate::call::{Flight, Launched, Options};
-use crate::calls::{Limit, Manner, Part, Purpose, Submission};
+use crate::calls::{Limit, Manner, Part, PerRank, Purpose, Submission};
 use crate::group::Transient;
 use crate::supervisor::DeviceGroup;
 use crate::{Call, Cluster, Error, ErrorKind, Group};
 
 /// Each share of the arguments, and its number of items if they were sliced.
-type Shares = (Vec<Payload>, Option<Vec<usize>>);
+type Shares = (PerRank<Payload>, Option<Vec<usize>>);
 
 /// `rank_of` tells which rank a share is for, if that is settled.
 pub(crate) fn deal(
@@ -30,10 +30,10 @@ pub(crate) fn deal(
     rank_of: impl Fn(usize) -> Option<usize>,
 ) -> Result<Shares, Box<Report>> {
     let (Dealing::Parts(count) | Dealing::Chunks(count, _)) = dealing;
-    let (shares, sizes) =
+    let (shares, sizes): Shares =
         match arguments.deal(dealing).map_err(|fault| Report::new(ErrorKind::Argument, fault.0))? {
-            Dealt::Same(payload) => (vec![payload; count], None),
-            Dealt::Each { payloads, sizes } => (payloads, sizes),
+            Dealt::Same(payload) => (smallvec::smallvec![payload; count], None),
+            Dealt::Each { payloads, sizes } => (payloads.into(), sizes),
         };
     if let Some(at) = shares.iter().position(|share| share.size() > group.max_message) {
         let Failure { kind, message, .. } =
@@ -86,7 +86,7 @@ impl Seating {
     }
 
     /// The parts of the takers from the first on. Only the first `answering` of them answer, each by one rank.
-    fn parts(&self, shares: &[Payload], answering: usize) -> Vec<Part> {
+    fn parts(&self, shares: &[Payload], answering: usize) -> PerRank<Part> {
         let part = |rank: usize| {
             let taker = self.axis.coordinate(rank).checked_sub(self.first)?;
             Some(Part {

@@ -111,6 +111,7 @@ impl Run {
             launch: self.id,
             mesh: self.spec.mesh.clone(),
             straggler_warning: commons.settings.straggler_warning,
+            liveness_timeout: commons.settings.liveness_timeout,
             has_timeline: commons.timeline.is_some(),
             token: commons.peer_token.clone(),
         };

@@ -148,6 +148,15 @@ pub async fn run() {
         notices.push(micros(start.elapsed()) / 1e3);
     }
     report("notice_kill", median(notices), "ms");
+
+    let trace = tempfile::NamedTempFile::new().unwrap();
+    let traced =
+        Cluster::start(rankwise_tests::cpu(1, 0).timeline(trace.path()).build().unwrap()).await.unwrap();
+    report(
+        "call_p50_timeline",
+        median(echoes(&SubjectGroup::spawn(&traced).await.unwrap(), 2000).await),
+        "us",
+    );
 }
 
 /// Every thread and process that is started from here on inherits the one core.
@@ -173,5 +182,26 @@ pub async fn collectives() {
         }
         let verdict = async || assert_eq!(group.leave_out(1).await.unwrap_err().rank(), Some(1));
         report(&format!("verdict_{ranks}"), median(timings(5, verdict).await) / 1e3, "ms");
+    }
+}
+
+/// Four processes that do nothing, from the command to its exit.
+pub async fn launch() {
+    for (name, launcher) in
+        [("run_4", &[env!("CARGO_BIN_EXE_rankwise-under-test"), "run"][..]), ("torchrun_4", &["torchrun"])]
+    {
+        let mut command = Command::new(launcher[0]);
+        command
+            .args(&launcher[1..])
+            .args(["--nproc-per-node", "4", "--master-port", "29500", "--no-python", "true"])
+            .stderr(Stdio::null());
+        if command.status().is_err() {
+            return eprintln!("{} is not on the path, and was not measured", launcher[0]);
+        }
+        report(
+            name,
+            median(timings(5, async || assert!(command.status().unwrap().success())).await) / 1e3,
+            "ms",
+        );
     }
 }

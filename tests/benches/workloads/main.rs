@@ -32,6 +32,8 @@ enum Part {
     Serving,
     /// Calls, streams and `Remote` between hosts. It needs root
     Hosts,
+    /// `rankwise run`, beside torchrun if that is on the path. It needs root, to keep torchrun off the network
+    Launch,
     /// Starts four workers, for `calls` to time
     #[value(hide = true)]
     Start,
@@ -61,7 +63,8 @@ struct Figure {
 }
 
 fn report(workload: &str, value: f64, unit: &str) {
-    let system = if workload.starts_with("floor_") { "floor" } else { "rankwise" };
+    let system =
+        ["floor", "torchrun"].into_iter().find(|other| workload.starts_with(other)).unwrap_or("rankwise");
     let figure = Figure {
         system: system.into(),
         workload: workload.into(),
@@ -95,7 +98,7 @@ async fn timings<T>(runs: usize, mut run: impl AsyncFnMut() -> T) -> Vec<f64> {
 
 /// A CPU group for each of `sizes`, with a role like `r4`. Between hosts, none is on the driver's.
 async fn cluster(sizes: &[usize]) -> Cluster {
-    let is_far = std::env::var_os("RANKWISE_HEAD").is_some();
+    let is_far = std::env::var_os("RANKWISE_NNODES").is_some();
     let group = |ranks: &usize| {
         let group = GroupConfig::new(format!("r{ranks}"), Device::Cpu).ranks(*ranks);
         if is_far { group.label("side", "far") } else { group }
@@ -114,7 +117,7 @@ fn inside(mut command: Command, part: Part) -> Command {
 
 fn lines_of(part: Part) -> anyhow::Result<Vec<String>> {
     let own = std::env::current_exe()?;
-    if part != Part::Hosts {
+    if !matches!(part, Part::Hosts | Part::Launch) {
         let mut child = inside(Command::new(own), part).stdout(Stdio::piped()).spawn()?;
         let lines = child
             .stdout
@@ -126,7 +129,15 @@ fn lines_of(part: Part) -> anyhow::Result<Vec<String>> {
         return Ok(lines);
     }
     if !rustix::process::geteuid().is_root() {
-        eprintln!("the figures between hosts need root, and were not measured");
+        eprintln!("the part {part:?} needs root, and was not measured");
+        return Ok(Vec::new());
+    }
+    if part == Part::Launch {
+        let hosts = Hosts::new(1);
+        anyhow::ensure!(
+            inside(hosts.command(0, own), part).env("PATH", std::env::var("PATH")?).status()?.success(),
+            "a launch failed"
+        );
         return Ok(Vec::new());
     }
     for (count, name) in [(2, "calls"), (3, "serving")] {
@@ -145,7 +156,7 @@ fn lines_of(part: Part) -> anyhow::Result<Vec<String>> {
 #[rankwise::main]
 async fn main() -> anyhow::Result<()> {
     let Options { mut parts, peers, inside, .. } = Options::parse();
-    let is_far = std::env::var_os("RANKWISE_HEAD").is_some();
+    let is_far = std::env::var_os("RANKWISE_NNODES").is_some();
     match (&parts[..], inside) {
         ([Part::Floors], true) => floors::run().await,
         ([Part::Start], true) => calls::start().await,
@@ -153,6 +164,7 @@ async fn main() -> anyhow::Result<()> {
             drop(calls::on_running_workers(&cluster(&[1, 4, 16]).await, "hosts_").await)
         }
         ([Part::Calls], true) => calls::run().await,
+        ([Part::Launch], true) => calls::launch().await,
         ([Part::Pinned], true) => calls::pinned().await,
         ([Part::Collectives], true) => calls::collectives().await,
         ([Part::Serving], true) => serving::run(is_far).await,

@@ -279,17 +279,18 @@ async fn main() -> anyhow::Result<()> {
         Chaos { rng: Rng::with_seed(options.seed), ranks: 0, tally: BTreeMap::new(), next_entry: 0 };
     let start = Instant::now();
     // The first cluster starts threads and descriptors that stay for good.
-    Cluster::start(cpu(1, 0).build()?).await?.shutdown().await?;
+    rankwise_tests::start(cpu(1, 0)).await.0.shutdown().await?;
     let (_, descriptors, files) = belongings();
     while chaos.tally.values().sum::<usize>() < options.faults {
         tokio::time::timeout(PATIENCE, chaos.episode(Duration::from_millis(options.liveness_ms)))
             .await
             .context("an episode hung")??;
         ensure!(belongings().0 == 0, "a process outlived its cluster");
-        eventually("descriptors and files are as before", || {
-            belongings().1 <= descriptors && belongings().2 <= files
-        });
     }
+    // Only now, because the pool of buffers takes some seconds to empty.
+    eventually("descriptors and files are as before", || {
+        belongings().1 <= descriptors && belongings().2 <= files
+    });
     for ((phase, kind), count) in &chaos.tally {
         println!("{phase:?} {kind:?}: {count}");
     }

@@ -54,6 +54,28 @@ fn a_broadcast_crosses_to_a_node_once() {
     let mut nodes = hosts.job(PUPPET);
     nodes[0].bring_up("device_groups: {g: {device: CPU, ranks: 8, workers: default}}");
     nodes[0].order(&Order::Act(Act::Await("x".repeat(4 << 20).into()).on(99)));
+    nodes[0].order(&Order::Drill(Drill::WholeArgument));
     let received = run(hosts.command(1, "cat").arg("/sys/class/net/eth0/statistics/rx_bytes"));
-    assert!((4 << 20..5 << 20).contains(&received.trim().parse::<usize>().unwrap()), "{received}");
+    assert!((8 << 20..10 << 20).contains(&received.trim().parse::<usize>().unwrap()), "{received}");
+}
+
+#[test]
+#[ignore = "needs root and nftables"]
+fn a_group_is_released_when_the_group_that_it_talks_to_is_cut_off() {
+    let hosts = Hosts::new(2);
+    let mut nodes = hosts.job(PUPPET);
+    let driver = &mut nodes[0];
+    driver.bring_up("rankwise: {liveness_timeout: 2s}\ndevice_groups: {near: {device: GPU, ranks: [0], workers: default}, far: {device: GPU, ranks: [2], workers: far}}");
+    let met = hosts.folder().join("met");
+    let meet = |then: Act| Act::Within("default".into(), "far".into(), Box::new(then));
+    driver.spawn("far");
+    driver.order(&Order::Begin(meet(Act::Touch(met.clone()).then(Act::Hang))));
+    driver.order(&Order::Turn(0));
+    driver.send(&Order::Act(meet(Act::All(vec![]))));
+    rankwise_tests::eventually("the groups have met", || met.with_extension("0").exists());
+    hosts.cut_off(1);
+    rankwise_tests::assert_says!(
+        driver.answer::<()>().unwrap_err().text,
+        "rank 0 of group `far` died or was cut off"
+    );
 }

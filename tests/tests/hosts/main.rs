@@ -5,6 +5,7 @@ mod faults;
 mod launchers;
 mod security;
 mod standing;
+mod torch;
 
 use rankwise_tests::probe::Facts;
 

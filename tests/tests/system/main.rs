@@ -7,8 +7,10 @@ mod command;
 mod devices;
 mod dispatch;
 mod failures;
+mod insight;
 mod output;
 mod recovery;
+mod run;
 mod serving;
 mod shutdown;
 mod workers;
@@ -47,4 +49,10 @@ fn touched(path: &Path, ranks: usize) -> bool {
 async fn drill(drill: rankwise_tests::drills::Drill) {
     let config = rankwise::Config::from_yaml(rankwise_tests::drills::CONFIG).unwrap();
     drill.run(&rankwise::Cluster::start(config).await.unwrap()).await.unwrap();
+}
+
+fn rankwise(arguments: &[&str]) -> Command {
+    let mut command = clean(env!("CARGO_BIN_EXE_rankwise-under-test"));
+    command.args(arguments);
+    command
 }

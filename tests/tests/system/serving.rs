@@ -49,8 +49,43 @@ async fn concurrent_calls_keep_their_limit_and_pass_an_exclusive_one() {
     assert_eq!(server.act_concurrently(Act::Panic.on(1)).await.unwrap_err().kind(), ErrorKind::Panic);
     let engine = server.act_concurrently(Act::AwaitCancel).start().await;
     server.act_concurrently(Act::Reduce(3)).await.unwrap();
+    assert_eq!(server.weigh(rankwise::Buffer::build(65 << 20, |_| ())).await.unwrap(), [65 << 20; 2]);
     server.stop().await.unwrap();
     engine.await.unwrap();
+}
+
+#[rankwise::test]
+async fn one_function_cannot_take_every_place_in_flight() {
+    let (_cluster, server) = serve(cpu(5, 0)).await;
+    let mut streams = Vec::new();
+    while let Some(started) = futures::FutureExt::now_or_never(server.stall().start()) {
+        streams.push(started);
+    }
+    assert_eq!((streams.len(), server.release().await.unwrap()), (1024, vec![0; 5]));
+}
+
+#[rankwise::test]
+async fn a_replica_that_dies_after_its_part_fails_the_spawn_and_the_snapshot() {
+    let group = GroupConfig::new("default", Device::Cpu).ranks(2).max_restarts(2).restart(Restart::Replica);
+    let (cluster, probe) = rankwise_tests::start(rankwise::Config::builder().group(group)).await;
+    let folder = tempfile::tempdir().unwrap();
+    // Rank 1 answers, and dies in the call after, while rank 0 is held up.
+    let held = |name: &str| Act::Await(folder.path().join(name)).on(0);
+    let strike = async |name: &str| {
+        probe
+            .act_again(Act::InLife(usize::from(name == "built"), Box::new(Act::Kill)))
+            .on_rank(1)
+            .await
+            .unwrap();
+        std::fs::write(folder.path().join(name), "").unwrap();
+    };
+    probe.arrange(None, Some(held("saved"))).await.unwrap();
+    assert_eq!(
+        tokio::join!(biased; probe.snapshot(), strike("saved")).0.unwrap_err().kind(),
+        ErrorKind::WorkerLost
+    );
+    let spawning = rankwise_tests::probe::ProbeGroup::spawn(&cluster, Some(held("built")));
+    assert_eq!(tokio::join!(biased; spawning, strike("built")).0.unwrap_err().kind(), ErrorKind::Spawn);
 }
 
 #[test]

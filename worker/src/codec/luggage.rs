@@ -15,20 +15,28 @@ pub(crate) struct Luggage {
     pub holds: BTreeMap<RemoteId, Arc<Hold>>,
 }
 
+/// Most values have none, and then it costs nothing.
+pub(super) type Bag = Option<Box<Luggage>>;
+
 thread_local! {
-    static CURRENT: RefCell<Option<Luggage>> = const { RefCell::new(None) };
+    /// Absent unless a call's value is being written or read.
+    static CURRENT: RefCell<Option<Bag>> = const { RefCell::new(None) };
 }
 
-/// Runs `work` with `luggage` as this thread's, and gives back what became of it.
-pub(super) fn with<T>(luggage: Luggage, work: impl FnOnce() -> T) -> (T, Luggage) {
-    struct Outer(Option<Luggage>);
-    impl Drop for Outer {
+/// Runs `work` with `bag` as this thread's, and gives back what became of it.
+#[inline]
+pub(super) fn with<T>(bag: Bag, work: impl FnOnce() -> T) -> (T, Bag) {
+    struct Outer<'a>(&'a RefCell<Option<Bag>>, Option<Bag>);
+    impl Drop for Outer<'_> {
+        #[inline]
         fn drop(&mut self) {
-            CURRENT.replace(self.0.take());
+            self.0.replace(self.1.take());
         }
     }
-    let _restored_even_by_a_panic = Outer(CURRENT.replace(Some(luggage)));
-    (work(), CURRENT.take().unwrap_or_default())
+    CURRENT.with(|current| {
+        let _restored_even_by_a_panic = Outer(current, current.replace(Some(bag)));
+        (work(), current.take().flatten())
+    })
 }
 
 pub(crate) fn is_open() -> bool {
@@ -37,8 +45,8 @@ pub(crate) fn is_open() -> bool {
 
 /// The block's index, if a call's value is being written.
 pub(crate) fn check_in(block: &Block) -> Option<u32> {
-    CURRENT.with_borrow_mut(|luggage| {
-        let blocks = &mut luggage.as_mut()?.blocks;
+    CURRENT.with_borrow_mut(|bag| {
+        let blocks = &mut bag.as_mut()?.get_or_insert_default().blocks;
         let index = u32::try_from(blocks.len()).ok()?;
         blocks.push(block.clone());
         Some(index)
@@ -46,17 +54,17 @@ pub(crate) fn check_in(block: &Block) -> Option<u32> {
 }
 
 pub(crate) fn block(index: u32) -> Option<Block> {
-    CURRENT.with_borrow(|luggage| luggage.as_ref()?.blocks.get(index as usize).cloned())
+    CURRENT.with_borrow(|bag| bag.as_ref()?.as_ref()?.blocks.get(index as usize).cloned())
 }
 
 /// Takes a hold along. False unless a call's value is being written.
 pub fn check_in_hold(hold: &Arc<Hold>) -> bool {
-    CURRENT.with_borrow_mut(|luggage| {
-        luggage.as_mut().map(|luggage| luggage.holds.insert(hold.id(), hold.clone())).is_some()
+    CURRENT.with_borrow_mut(|bag| {
+        bag.as_mut().map(|bag| bag.get_or_insert_default().holds.insert(hold.id(), hold.clone())).is_some()
     })
 }
 
 /// The hold that came with the value that is being read.
 pub fn hold(id: RemoteId) -> Option<Arc<Hold>> {
-    CURRENT.with_borrow(|luggage| luggage.as_ref()?.holds.get(&id).cloned())
+    CURRENT.with_borrow(|bag| bag.as_ref()?.as_ref()?.holds.get(&id).cloned())
 }

@@ -1,6 +1,8 @@
 //! Users' values on the wire: MessagePack with named fields, one value after another.
 
+mod bundle;
 mod fidelity;
+pub(crate) mod inline;
 pub mod luggage;
 mod numbers;
 mod payload;
@@ -8,6 +10,7 @@ mod payload;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::bundle::Place;
 pub use self::payload::{Decoder, Encoder, Payload};
 
 /// Why a value could not be written or read.

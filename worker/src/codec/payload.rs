@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::luggage::{self, Luggage};
+use super::inline::Inline;
+use super::luggage::{self, Bag, Luggage};
 use super::{CodecError, decode_value, fidelity, numbers, write_value};
 use crate::buffer::{Block, SHARED_FROM};
 use crate::remote::Hold;
@@ -21,18 +21,17 @@ const BLOCK_OVERHEAD: u64 = 8;
 /// Encoded arguments, or an encoded result. Clones share everything.
 #[derive(Clone, Debug, Default)]
 pub struct Payload {
-    inline: Bytes,
+    pub(crate) inline: Inline,
     luggage: Option<Arc<Luggage>>,
 }
 
 impl Payload {
-    pub(crate) fn new(inline: Vec<u8>, blocks: Vec<Block>) -> Self {
-        Self::with(inline, Luggage { blocks, ..Luggage::default() })
-    }
-
-    fn with(inline: Vec<u8>, luggage: Luggage) -> Self {
-        let is_light = luggage.blocks.is_empty() && luggage.holds.is_empty();
-        Self { inline: inline.into(), luggage: (!is_light).then(|| Arc::new(luggage)) }
+    #[inline]
+    pub(crate) fn new(inline: impl Into<Inline>, blocks: Vec<Block>) -> Self {
+        Self {
+            inline: inline.into(),
+            luggage: (!blocks.is_empty()).then(|| Arc::new(Luggage { blocks, ..Luggage::default() })),
+        }
     }
 
     /// Encodes one value.
@@ -61,12 +60,30 @@ impl Payload {
 
     /// Whether both are clones of one payload.
     pub fn is_same(&self, other: &Self) -> bool {
-        std::ptr::eq(&raw const self.inline[..], &raw const other.inline[..])
+        let [own, others] = [self, other].map(|payload| payload.luggage.as_ref().map(Arc::as_ptr));
+        own == others
+            && if let Inline::Few(..) = self.inline {
+                self.bytes() == other.bytes()
+            } else {
+                std::ptr::eq(self.bytes(), other.bytes())
+            }
     }
 
     /// The bytes that are in no block.
-    pub fn bytes(&self) -> &Bytes {
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
         &self.inline
+    }
+
+    /// Bytes that are no encoded values. Many go into a block, if there is memory for one.
+    pub(crate) fn raw(bytes: &[u8]) -> Self {
+        let block = (bytes.len() >= SHARED_FROM).then(|| Block::copy_of(bytes).ok()).flatten();
+        block.map_or_else(|| bytes.to_vec().into(), |block| Self::new(Vec::new(), vec![block]))
+    }
+
+    /// What [`Self::raw`] was given.
+    pub(crate) fn raw_bytes(&self) -> &[u8] {
+        self.blocks().first().map_or(&self.inline, |block| block)
     }
 
     pub(crate) fn blocks(&self) -> &[Block] {
@@ -96,7 +113,7 @@ impl From<Vec<u8>> for Payload {
 #[derive(Debug, Default)]
 pub struct Encoder {
     bytes: Vec<u8>,
-    luggage: Luggage,
+    luggage: Bag,
 }
 
 impl Encoder {
@@ -105,29 +122,49 @@ impl Encoder {
     /// # Errors
     /// When the value would not arrive unchanged.
     pub fn put<T: Serialize + 'static>(&mut self, value: &T) -> Result<(), CodecError> {
-        let (start, blocks) = (self.bytes.len(), self.luggage.blocks.len());
+        self.put_as(value, numbers::bytes_of(value))
+    }
+
+    /// Appends to each encoder the next so many items of a `Vec` of numbers, which saves cutting it first.
+    /// `None` if `value` is anything else.
+    pub fn deal_numbers<T: Serialize + 'static>(
+        value: &T,
+        sizes: &[usize],
+        encoders: &mut [Self],
+    ) -> Option<Result<(), CodecError>> {
+        let mut rest = numbers::bytes_of(value)?;
+        let width = rest.len().checked_div(sizes.iter().sum())?;
+        Some(
+            encoders
+                .iter_mut()
+                .zip(sizes)
+                .try_for_each(|(encoder, size)| encoder.put_as(value, rest.split_off(..size * width))),
+        )
+    }
+
+    /// `numbers` stands for the value, if it is given.
+    fn put_as<T: Serialize>(&mut self, value: &T, numbers: Option<&[u8]>) -> Result<(), CodecError> {
+        let (start, mut bag) = (self.bytes.len(), None);
         self.bytes.reserve(64);
         self.bytes.extend_from_slice(&[0; LEAD]);
-        let numbers = numbers::bytes_of(value);
         if numbers.is_none() {
-            luggage::with(Luggage::default(), || fidelity::check(value)).0?;
-            let (written, luggage) =
-                luggage::with(Luggage::default(), || write_value(value, &mut self.bytes));
+            luggage::with(None, || fidelity::check(value)).0?;
+            let written;
+            (written, bag) = luggage::with(None, || write_value(value, &mut self.bytes));
             written?;
-            self.luggage.blocks.extend(luggage.blocks);
-            self.luggage.holds.extend(luggage.holds);
         }
         let encoded = numbers.unwrap_or(&self.bytes[start + LEAD..]);
         let mut len = encoded.len() as u64;
         if encoded.len() >= SHARED_FROM {
-            self.luggage.blocks.push(Block::copy_of(encoded).map_err(CodecError::new)?);
+            bag.get_or_insert_default().blocks.push(Block::copy_of(encoded).map_err(CodecError::new)?);
             self.bytes.truncate(start + LEAD);
             self.bytes.shrink_to_fit();
             len = IN_BLOCK;
         } else if let Some(numbers) = numbers {
             self.bytes.extend_from_slice(numbers);
         }
-        let blocks = (self.luggage.blocks.len() - blocks) as u32;
+        let blocks = bag.as_ref().map_or(0, |bag| bag.blocks.len() as u32);
+        bag.into_iter().for_each(|bag| self.stow(&bag));
         self.bytes[start..start + 8].copy_from_slice(&len.to_le_bytes());
         self.bytes[start + 8..start + LEAD].copy_from_slice(&blocks.to_le_bytes());
         Ok(())
@@ -136,13 +173,19 @@ impl Encoder {
     /// Appends values that were encoded before.
     pub fn append(&mut self, encoded: &Payload) {
         self.bytes.extend_from_slice(&encoded.inline);
-        self.luggage.blocks.extend_from_slice(encoded.blocks());
-        self.luggage.holds.extend(encoded.holds().map(|hold| (hold.id(), hold.clone())));
+        encoded.luggage.iter().for_each(|luggage| self.stow(luggage));
+    }
+
+    fn stow(&mut self, more: &Luggage) {
+        let luggage = self.luggage.get_or_insert_default();
+        luggage.blocks.extend_from_slice(&more.blocks);
+        luggage.holds.extend(more.holds.clone());
     }
 
     /// The values so far.
+    #[inline]
     pub fn finish(self) -> Payload {
-        Payload::with(self.bytes, self.luggage)
+        Payload { inline: self.bytes.into(), luggage: self.luggage.map(Arc::from) }
     }
 }
 
@@ -178,9 +221,11 @@ impl Decoder {
         };
         let (bytes, inline, blocks) = next().ok_or_else(|| CodecError::new("the message ends too early"))?;
         let value = numbers::from_bytes(bytes).map(Ok).unwrap_or_else(|| {
-            let holds =
-                self.payload.luggage.as_ref().map(|luggage| luggage.holds.clone()).unwrap_or_default();
-            luggage::with(Luggage { blocks: blocks.to_vec(), holds }, || decode_value(bytes)).0
+            let bag =
+                self.payload.luggage.as_ref().map(|luggage| {
+                    Box::new(Luggage { blocks: blocks.to_vec(), holds: luggage.holds.clone() })
+                });
+            luggage::with(bag, || decode_value(bytes)).0
         });
         (self.bytes_read, self.blocks_read) =
             (self.bytes_read + LEAD + inline, self.blocks_read + blocks.len());

@@ -16,9 +16,8 @@ use crate::error::{Error, ErrorKind, error};
 /// Up to this many bytes in all, a rank just sends everything to everyone, with the first round.
 const SMALL: usize = 32 << 10;
 
-/// Within a machine, two pieces fit a lane and stay in the cache. Between machines, a round trip must be paid for.
-const LOCAL_PIECE: usize = 60 << 10;
-const REMOTE_PIECE: usize = 1 << 20;
+/// Large enough to pay for a round trip, and small enough that a round stays in the cache.
+const PIECE: usize = 256 << 10;
 
 fn checked(payload: &Payload, len: usize) -> Result<&[u8], Error> {
     let wrong = || {
@@ -27,7 +26,7 @@ fn checked(payload: &Payload, len: usize) -> Result<&[u8], Error> {
             "another rank sent a piece of the wrong size; are two threads using one communicator?",
         )
     };
-    Some(&payload.bytes()[..]).filter(|bytes| bytes.len() == len).ok_or_else(wrong)
+    Some(payload.raw_bytes()).filter(|bytes| bytes.len() == len).ok_or_else(wrong)
 }
 
 pub(super) fn copy_in<T: Element>(into: &mut [T], payload: &Payload) -> Result<(), Error> {
@@ -51,8 +50,8 @@ impl<'a> Rounds<'a> {
             return Ok((Self { session, signature: Some(signature) }, part.max(1)));
         }
         session.agree(signature, |_| &[])?;
-        let piece = if session.is_on_one_machine() { LOCAL_PIECE } else { REMOTE_PIECE };
-        Ok((Self { session, signature: None }, piece / size_of::<T>()))
+
+        Ok((Self { session, signature: None }, PIECE / size_of::<T>()))
     }
 
     fn is_small(&self) -> bool {
@@ -66,16 +65,10 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    /// Trades, and combines what came with this rank's own share.
-    fn reduce<'b, T: Element>(
-        &mut self,
-        into: &mut [T],
-        op: ReduceOp,
-        share: impl Fn(usize) -> &'b [T],
-    ) -> Result<(), Error> {
-        let (shares, own) = (self.trade(&share)?, self.session.team.position);
+    /// Combines what the others sent with this rank's own share, which is in `into`.
+    fn reduce<T: Element>(&self, into: &mut [T], op: ReduceOp, shares: &[Payload]) -> Result<(), Error> {
         let part = |(from, payload)| {
-            if from == own { Ok(cast_slice(share(own))) } else { checked(payload, size_of_val(into)) }
+            (from != self.session.team.position).then(|| checked(payload, size_of_val(into))).transpose()
         };
         let parts = shares.iter().enumerate().map(part).collect::<Result<Vec<_>, _>>()?;
         T::reduce(into, &parts, op);
@@ -121,15 +114,15 @@ pub(super) fn all_reduce<T: Element>(
     let (mut rounds, piece) =
         Rounds::begin::<T>(session, Operation::AllReduce(op).of::<T>(data.len()), data.len())?;
     if rounds.is_small() {
-        let own = data.to_vec();
-        return rounds.reduce(data, op, |_| &own);
+        let shares = rounds.trade(|_| &*data)?;
+        return rounds.reduce(data, op, &shares);
     }
-    let (size, mut reduced) = (session.size(), Vec::new());
+    let size = session.size();
     for block in data.chunks_mut(piece * size) {
-        let own = part(block.len(), size, session.team.position);
-        reduced.resize(own.len(), T::zeroed());
-        rounds.reduce(&mut reduced, op, |to| &block[part(block.len(), size, to)])?;
-        block[own].copy_from_slice(&reduced);
+        let len = block.len();
+        let shares = rounds.trade(|to| &block[part(len, size, to)])?;
+        rounds.reduce(&mut block[part(len, size, session.team.position)], op, &shares)?;
+        drop(shares);
         rounds.share_parts(block)?;
     }
     Ok(())
@@ -164,10 +157,11 @@ pub(super) fn reduce_scatter<T: Element>(
     let signature = Operation::ReduceScatter(op).of::<T>(data.len());
     let len = even_part(session, signature, data.len())?;
     let (mut rounds, piece) = Rounds::begin::<T>(session, signature, len)?;
-    let mut result = vec![T::zeroed(); len];
-    pieces(len, piece).try_for_each(|range| {
-        rounds.reduce(&mut result[range.clone()], op, |to| &data[to * len..][range.clone()])
-    })?;
+    let mut result = data[session.team.position * len..][..len].to_vec();
+    for range in pieces(len, piece) {
+        let shares = rounds.trade(|to| &data[to * len..][range.clone()])?;
+        rounds.reduce(&mut result[range], op, &shares)?;
+    }
     Ok(result)
 }
 

@@ -133,9 +133,8 @@ impl<'a> Meeting<'a> {
         let (fabric, own, peer) =
             (self.fabric, self.session.sequence, Peer { launch: theirs.launch, rank: 0 });
         let card = encode(&own)?;
-        let tell = |sequence| {
-            fabric.send(own, [(Member { peer, sequence }, &card.bytes()[..])], Channel::Meeting, None)
-        };
+        let tell =
+            |sequence| fabric.send(own, [(Member { peer, sequence }, card.bytes())], Channel::Meeting, None);
         if self.offered.replace(theirs.launch) != Some(theirs.launch) {
             fabric.offer(own, peer, self.is_first)?;
         }
@@ -143,6 +142,8 @@ impl<'a> Meeting<'a> {
             let Some(acceptance) = fabric.receive_within(own, peer, Channel::Meeting, LOOK_AGAIN) else {
                 return self.unless_crossed(peer);
             };
+            // The second side's offer came before its acceptance, and must not pass for a later one.
+            fabric.take_offer(peer, false, Duration::ZERO);
             let sequence = decode(&acceptance)?;
             return tell(sequence).map(|()| Some(sequence));
         }

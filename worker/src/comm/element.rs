@@ -42,8 +42,8 @@ pub trait Sealed: bytemuck::Pod + Send + Sync + Serialize + serde::de::Deseriali
     /// Which type this is.
     const KIND: Kind;
 
-    /// Combines `parts`, each the bytes of as many elements as `into` has, in their order.
-    fn reduce(into: &mut [Self], parts: &[&[u8]], op: ReduceOp);
+    /// Combines `parts`, each the bytes of as many elements as `into` has, in their order. `None` is `into` itself.
+    fn reduce(into: &mut [Self], parts: &[Option<&[u8]>], op: ReduceOp);
 }
 
 /// A number that collectives and buffers can carry: an integer of up to 64 bits, `f32`, `f64`, or the `half` crate's `f16` or `bf16`.
@@ -53,11 +53,20 @@ fn values<T: bytemuck::Pod>(bytes: &[u8]) -> impl Iterator<Item = T> {
     bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned)
 }
 
+#[inline]
+fn of<'a, T: bytemuck::Pod>(
+    part: Option<&'a [u8]>,
+    own: &'a [T],
+    bytes: &std::ops::Range<usize>,
+) -> &'a [u8] {
+    part.map_or(bytemuck::cast_slice(own), |part| &part[bytes.clone()])
+}
+
 /// Folds in the type `W`, a few cache lines at a time. Each operation gets a loop of its own, which vectorises.
 #[inline]
 fn fold<T: bytemuck::Pod, W: Copy + Default>(
     into: &mut [T],
-    parts: &[&[u8]],
+    parts: &[Option<&[u8]>],
     widen: impl Fn(T) -> W,
     combine: impl Fn(W, W) -> W,
     narrow: impl Fn(W) -> T,
@@ -67,11 +76,14 @@ fn fold<T: bytemuck::Pod, W: Copy + Default>(
     let mut totals = [W::default(); RUN];
     for (index, run) in into.chunks_mut(RUN).enumerate() {
         let bytes = index * RUN * size_of::<T>()..(index * RUN + run.len()) * size_of::<T>();
-        totals.iter_mut().zip(values(&first[bytes.clone()])).for_each(|(total, value)| *total = widen(value));
+        totals
+            .iter_mut()
+            .zip(values(of(*first, run, &bytes)))
+            .for_each(|(total, value)| *total = widen(value));
         for part in rest {
             totals
                 .iter_mut()
-                .zip(values(&part[bytes.clone()]))
+                .zip(values(of(*part, run, &bytes)))
                 .for_each(|(total, value)| *total = combine(*total, widen(value)));
         }
         run.iter_mut().zip(&totals).for_each(|(slot, total)| *slot = narrow(*total));
@@ -85,7 +97,7 @@ macro_rules! integers {
         impl Sealed for $type {
             const KIND: Kind = Kind::$kind;
 
-            fn reduce(into: &mut [Self], parts: &[&[u8]], op: ReduceOp) {
+            fn reduce(into: &mut [Self], parts: &[Option<&[u8]>], op: ReduceOp) {
                 let same = std::convert::identity;
                 match op {
                     ReduceOp::Sum => fold(into, parts, same, Self::wrapping_add, same),
@@ -111,7 +123,7 @@ macro_rules! floats {
         impl Sealed for $type {
             const KIND: Kind = Kind::$kind;
 
-            fn reduce(into: &mut [Self], parts: &[&[u8]], op: ReduceOp) {
+            fn reduce(into: &mut [Self], parts: &[Option<&[u8]>], op: ReduceOp) {
                 let widen = |value: Self| <$wide>::from(value);
                 match op {
                     ReduceOp::Sum => fold(into, parts, widen, |a, b| a + b, $narrow),

@@ -150,7 +150,7 @@ fn encode<V: Serialize>(value: &V) -> Result<Payload, Error> {
 }
 
 fn decode<V: DeserializeOwned>(payload: &Payload) -> Result<V, Error> {
-    crate::codec::decode_value(payload.bytes()).map_err(|cause| {
+    crate::codec::decode_value(payload.raw_bytes()).map_err(|cause| {
         error(ErrorKind::Collective, format!("another rank's value cannot be read: {cause}"))
     })
 }

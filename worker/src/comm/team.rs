@@ -129,11 +129,6 @@ impl<'a> Session<'a> {
         Some(position).filter(|position| *position < self.size()).ok_or_else(missing)
     }
 
-    /// Whether all members are on this machine, as far as is known.
-    pub fn is_on_one_machine(&self) -> bool {
-        self.fabric.is_none_or(|fabric| fabric.are_neighbours(self.others().map(|at| self.member(at).peer)))
-    }
-
     fn fabric_for(&self, position: usize) -> Result<&Arc<Fabric>, Error> {
         self.check_member(position)?;
         let lonely = || error(ErrorKind::Argument, "a rank cannot send to itself");

@@ -106,7 +106,7 @@ impl Prefix {
     }
 
     /// Room for the bytes.
-    pub fn allocate(self) -> io::Result<Vec<u8>> {
+    fn allocate(self) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(self.bytes).map_err(|_| io::ErrorKind::OutOfMemory)?;
         Ok(bytes)
@@ -164,8 +164,7 @@ impl<H: serde::Serialize> Frame<H> {
     /// # Errors
     /// When the stream fails.
     pub async fn write(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-        let (mut head, bytes, blocks) =
-            (Vec::with_capacity(64), &self.payload.bytes()[..], self.payload.blocks());
+        let (mut head, bytes, blocks) = (Vec::with_capacity(64), self.payload.bytes(), self.payload.blocks());
         Prefix::write(&self.header, bytes.len(), blocks.len(), &mut head)?;
         blocks.iter().for_each(|block| Entry { len: block.len(), is_by_reference: false }.write(&mut head));
         let parts: Vec<&[u8]> =

@@ -1,5 +1,6 @@
 //! The reading half of a lane. A frame is given out only when all of it has arrived.
 
+use crate::codec::inline::{FEW, Inline};
 use std::collections::VecDeque;
 use std::io;
 
@@ -64,7 +65,8 @@ impl Incoming {
             && fill(head, Prefix::LEN)
             && let Some(lengths) = head.first_chunk()
         {
-            *bytes = prefix.insert(Prefix::read(lengths, *max_payload)?).allocate()?;
+            let len = prefix.insert(Prefix::read(lengths, *max_payload)?).bytes;
+            bytes.try_reserve_exact(len).map_err(|_| io::ErrorKind::OutOfMemory)?;
             head.clear();
         }
         let Some(lengths) = prefix.filter(|prefix| fill(head, prefix.head()) && fill(bytes, prefix.bytes))
@@ -94,10 +96,9 @@ impl Incoming {
         let header = lengths.parse(head);
         head.clear();
         *prefix = None;
-        Ok(Some(Frame {
-            header: header?,
-            payload: Payload::new(std::mem::take(bytes), std::mem::take(blocks)),
-        }))
+        let inline = if bytes.len() <= FEW { Inline::copy_of(bytes) } else { std::mem::take(bytes).into() };
+        bytes.clear();
+        Ok(Some(Frame { header: header?, payload: Payload::new(inline, std::mem::take(blocks)) }))
     }
 }
 

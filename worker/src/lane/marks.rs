@@ -11,6 +11,8 @@ use super::atomic::{AtomicU64, Ordering, fence};
 /// From the caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Signal {
+    /// Goes ahead of a stream's request, and takes away the credit of the ticket's last stream.
+    Open,
     /// Nobody waits for the result.
     Cancel,
     /// The reader has taken items of this cost.
@@ -27,7 +29,7 @@ pub enum Signal {
 pub struct Marks {
     /// The id of the latest call that was cancelled.
     cancelled: AtomicU64,
-    /// It only ever grows, and wraps.
+
     credit: AtomicU64,
     begun: AtomicU64,
     /// One more than the count, or 0 while that is unknown.
@@ -37,6 +39,7 @@ pub struct Marks {
 impl Marks {
     pub(super) fn set(&self, call: u64, signal: Signal) -> u64 {
         match signal {
+            Signal::Open => self.credit.store(0, Ordering::Relaxed),
             Signal::Cancel => self.cancelled.store(call, Ordering::Release),
             Signal::Credit(cost) => drop(self.credit.fetch_add(cost, Ordering::Relaxed)),
             Signal::StopAt(count) => self.stop_at.store(count.saturating_add(1), Ordering::Release),

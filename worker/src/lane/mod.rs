@@ -124,7 +124,7 @@ impl Lane {
     /// items the stream has begun.
     pub fn signal(&self, call: CallId, signal: Signal) -> u64 {
         let begun = self.memory.marks(call).set(call.to_bits(), signal);
-        if signal != Signal::Cancel {
+        if !matches!(signal, Signal::Open | Signal::Cancel) {
             self.bell.ring();
         }
         begun

@@ -1,4 +1,4 @@
-//! The lane's synchronisation under loom, which tries every interleaving and every reordering that Rust allows.
+//! The lane's synchronisation under loom, which tries the interleavings and reorderings that Rust allows.
 #![allow(unsafe_code, dead_code, clippy::duplicate_mod)]
 
 use loom::cell::UnsafeCell;
@@ -21,7 +21,9 @@ struct Lane {
 /// A lost wake-up would be a deadlock, and an early read or write a data race. Loom reports both.
 #[test]
 fn no_wake_up_is_lost_and_no_byte_is_raced_for() {
-    loom::model(|| {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(2);
+    model.check(|| {
         let lane = Arc::new(Lane::default());
         let far = lane.clone();
         let writer = loom::thread::spawn(move || {

@@ -54,7 +54,9 @@ impl Lane {
     /// # Errors
     /// When the header cannot be encoded.
     pub fn send<H: Serialize>(&mut self, header: &H, payload: &Payload) -> io::Result<()> {
-        self.enqueue(header, payload.bytes(), payload.blocks(), |sent| payload.bytes().slice(sent..))
+        self.enqueue(header, payload.bytes(), payload.blocks(), |sent| {
+            payload.inline.part(sent..payload.bytes().len())
+        })
     }
 
     /// As [`Self::send`], for borrowed bytes. Only what does not fit is copied aside.

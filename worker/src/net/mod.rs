@@ -3,6 +3,7 @@
 mod listener;
 mod tls;
 
+use rustix::net::sockopt;
 use std::net::{IpAddr, SocketAddr};
 use std::os::linux::net::SocketAddrExt;
 use std::pin::Pin;
@@ -150,6 +151,20 @@ impl Connection {
 
     async fn agreed(mut self) -> Result<Self, NetError> {
         Version::ours().agree(&mut self).await.map(|()| self)
+    }
+
+    /// Makes it fail when the other node has been cut off for about `limit`, where it has no heartbeats of its own.
+    pub(crate) fn notice_silence(&self, limit: Duration) -> io::Result<()> {
+        let Self::Remote(stream) = self else { return Ok(()) };
+        let (socket, step) =
+            (stream.get_ref().0, (limit / 4).clamp(Duration::from_secs(1), Duration::from_secs(60)));
+        sockopt::set_socket_keepalive(socket, true)?;
+        sockopt::set_tcp_keepidle(socket, step)?;
+        sockopt::set_tcp_keepintvl(socket, step)?;
+        Ok(sockopt::set_tcp_user_timeout(
+            socket,
+            limit.max(2 * step).as_millis().min(i32::MAX as u128) as u32,
+        )?)
     }
 
     /// This end's address, as the peer reached it. `None` within the machine.

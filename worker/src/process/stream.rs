@@ -85,13 +85,11 @@ impl Invocation {
     ) -> Result<Payload, Failure> {
         let (outlet, call) = (&self.executor.outlet, self.call);
         let marks = outlet.memory.marks(call);
-        let (mut stream, _ending, before, mut spent) = (pin!(stream), Ending(marks), marks.credit(), 0_u64);
+        let (mut stream, _ending, mut spent) = (pin!(stream), Ending(marks), 0_u64);
         let stopped = || Failure::new(ErrorKind::Stopped, "the stream was stopped before its end".to_owned());
         outlet.send(News::Opened(call), &Payload::default());
         for count in 1.. {
-            let has_room = || {
-                spent.saturating_sub(marks.credit().wrapping_sub(before)) < STREAM_WINDOW && outlet.flush()
-            };
+            let has_room = || spent.saturating_sub(marks.credit()) < STREAM_WINDOW && outlet.flush();
             outlet
                 .until(|| (has_room() || marks.is_cancelled(call.to_bits())).then_some(()))
                 .await

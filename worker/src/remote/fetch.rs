@@ -3,9 +3,7 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
-use rustix::net::sockopt;
 use tokio::io::{AsyncWriteExt, Interest};
 
 use super::{EXPORTED, Hold, Owner, RemoteId};
@@ -31,17 +29,6 @@ fn answer(hold: Option<&Hold>, items: Option<Range<usize>>) -> Answer {
             payload: Payload::default(),
         },
     }
-}
-
-/// Nothing else would end a wait for a node that was cut off.
-fn notice_silence(connection: &Connection, limit: Duration) -> io::Result<()> {
-    let Connection::Remote(stream) = connection else { return Ok(()) };
-    let (socket, step) =
-        (stream.get_ref().0, (limit / 4).clamp(Duration::from_secs(1), Duration::from_secs(60)));
-    sockopt::set_socket_keepalive(socket, true)?;
-    sockopt::set_tcp_keepidle(socket, step)?;
-    sockopt::set_tcp_keepintvl(socket, step)?;
-    Ok(sockopt::set_tcp_user_timeout(socket, limit.max(2 * step).as_millis().min(i32::MAX as u128) as u32)?)
 }
 
 pub(crate) async fn serve(
@@ -73,7 +60,7 @@ pub(crate) async fn serve(
 
 async fn ask(owner: &Owner, greeting: Greeting) -> Result<Answer, NetError> {
     let mut connection = owner.doorway.dial(owner.ip, &owner.token).await?;
-    notice_silence(&connection, owner.liveness)?;
+    connection.notice_silence(owner.liveness)?;
     write_message(&mut connection, &greeting).await?;
     let Connection::Local(socket) = connection else {
         return Ok(Frame::read(&mut connection, u64::MAX).await?);

@@ -9,13 +9,13 @@ use candle_transformers::models::bert::BertModel;
 use clap::Parser;
 use indicatif::ProgressBar;
 use rankwise::{Cluster, Config, Context, worker};
+use rankwise_models::hub::{self, Files};
 use tokenizers::{PaddingParams, Tokenizer, TruncationParams};
 
 const MODEL: (&str, &str) = ("sentence-transformers", "all-MiniLM-L6-v2");
 
 /// The model was trained on inputs of up to this many tokens.
 const MAX_TOKENS: usize = 256;
-const LINES_PER_RANK: usize = 32;
 
 struct Embedder {
     model: BertModel,
@@ -25,7 +25,7 @@ struct Embedder {
 
 #[worker]
 impl Embedder {
-    fn new(ctx: &Context, [config, tokenizer, weights]: [PathBuf; 3]) -> anyhow::Result<Self> {
+    fn new(ctx: &Context, Files { config, tokenizer, weights }: Files) -> anyhow::Result<Self> {
         let device = ctx.device_index().map_or(Ok(Device::Cpu), Device::new_cuda)?;
         let weights = VarBuilder::from_buffered_safetensors(std::fs::read(weights)?, DType::F32, &device)?;
         let model = BertModel::load(weights, &serde_json::from_slice(&std::fs::read(config)?)?)?;
@@ -39,8 +39,11 @@ impl Embedder {
     }
 
     /// A vector of length 1 for each line: the mean of its tokens' states.
-    #[function(dispatch = "slice", collect = "flatten", skip_empty, retry)]
+    #[function(dispatch = "balance", chunk = 32, collect = "flatten", retry)]
     fn embed(&self, lines: Vec<String>) -> anyhow::Result<Vec<Vec<f32>>> {
+        if lines.is_empty() {
+            return Ok(Vec::new());
+        }
         let encodings = self.tokenizer.encode_batch(lines, true).map_err(anyhow::Error::from_boxed)?;
         let matrix = |row: fn(&tokenizers::Encoding) -> &[u32]| {
             Tensor::new(encodings.iter().map(|line| row(line).to_vec()).collect::<Vec<_>>(), &self.device)
@@ -69,15 +72,6 @@ struct Options {
     vectors: Option<PathBuf>,
 }
 
-/// The driver downloads once, so that the ranks do not race for the cache.
-async fn download() -> anyhow::Result<[PathBuf; 3]> {
-    let repository = hf_hub::HFClient::new()?.model(MODEL.0, MODEL.1);
-    let file = async |name: &str| {
-        repository.download_file().filename(name).send().await.with_context(|| format!("downloading {name}"))
-    };
-    Ok([file("config.json").await?, file("tokenizer.json").await?, file("model.safetensors").await?])
-}
-
 #[rankwise::main]
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
@@ -87,14 +81,10 @@ async fn main() -> anyhow::Result<()> {
         text.lines().map(str::trim).filter(|line| !line.is_empty()).map(str::to_owned).collect();
 
     let cluster = Cluster::start(Config::cpu(options.ranks)).await?;
-    let embedder = EmbedderGroup::spawn(&cluster, download().await?).await?;
-    let progress = ProgressBar::new(lines.len() as u64);
-    let mut vectors = Vec::new();
-    for batch in lines.chunks(LINES_PER_RANK * embedder.world_size()) {
-        vectors.extend(embedder.embed(batch.to_vec()).await?);
-        progress.inc(batch.len() as u64);
-    }
-    progress.finish_and_clear();
+    let embedder = EmbedderGroup::spawn(&cluster, hub::download(MODEL).await?).await?;
+    let bar = ProgressBar::new(lines.len() as u64);
+    let vectors =
+        embedder.embed(lines.clone()).progress(move |done, _| bar.set_position(done as u64)).await?;
 
     let query = embedder.embed(vec![options.query]).await?.concat();
     let similarity = |vector: &Vec<f32>| vector.iter().zip(&query).map(|(a, b)| a * b).sum::<f32>();

@@ -89,6 +89,7 @@ impl Fabric {
 
     async fn dial(&self, to: &Listing, greeting: &Greeting) -> Result<Connection, NetError> {
         let mut connection = to.doorway.dial(to.ip, &self.identity.group.token).await?;
+        connection.notice_silence(self.identity.group.liveness_timeout)?;
         write_message(&mut connection, greeting).await?;
         Ok(connection)
     }
@@ -147,7 +148,7 @@ impl Fabric {
         self.change(|state| {
             state.met.insert(peer, name.clone());
             if let Some(Wire::Connecting(backlog)) = state.wires.insert(peer, wire) {
-                backlog.iter().for_each(|frame| state.write(peer, &frame.header, frame.payload.bytes()));
+                backlog.iter().for_each(|frame| state.write_payload(peer, &frame.header, &frame.payload));
             }
             // This ends a knock. The higher rank's task is the wire itself.
             if state.own < peer {
@@ -177,6 +178,8 @@ impl Fabric {
     }
 
     async fn run_stream(&self, peer: &Process, stream: Connection) {
+        // The driver tells this rank nothing of another group's losses.
+        let _ = stream.notice_silence(self.identity.group.liveness_timeout);
         let (outbox, mut frames) = mpsc::unbounded_channel();
         self.install(peer, Wire::Stream(outbox));
         let (reader, writer) = tokio::io::split(stream);

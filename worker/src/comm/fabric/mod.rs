@@ -7,6 +7,8 @@ mod connect;
 mod state;
 mod wait;
 
+use crate::buffer::SHARED_FROM;
+use crate::codec::Payload;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -117,6 +119,9 @@ impl Fabric {
         let mut state = self.state.lock();
         state.is_directory_fresh &= state.epoch == epoch;
         (state.begun, state.epoch) = (Some(call), epoch);
+        if state.running.is_empty() {
+            state.forgive();
+        }
         state.running.push((call, name, now));
     }
 
@@ -176,18 +181,6 @@ impl Fabric {
         Some((directory.group.clone(), directory.ranks.get(peer.rank)?.clone()))
     }
 
-    /// Whether `peers` are all on this rank's node. Every member of a team comes to the same answer.
-    pub fn are_neighbours(&self, mut peers: impl Iterator<Item = Peer>) -> bool {
-        let state = self.state.lock();
-        let node = |peer: Peer| {
-            state
-                .directories
-                .get(&peer.launch)
-                .and_then(|directory| Some(&directory.ranks.get(peer.rank)?.node))
-        };
-        peers.all(|peer| node(peer) == node(state.own))
-    }
-
     pub fn send<'a>(
         self: &Arc<Self>,
         own: Sequence,
@@ -195,11 +188,20 @@ impl Fabric {
         channel: Channel,
         signature: Option<Signature>,
     ) -> Result<(), Error> {
-        let mut state = self.ready(own)?;
+        let (mut state, mut shared) = (self.ready(own)?, (&[][..], Payload::default()));
         for (to, bytes) in messages {
+            // One copy serves every peer that gets the same bytes.
+            if bytes.len() >= SHARED_FROM && !std::ptr::eq(bytes, shared.0) {
+                shared = (bytes, parking_lot::MutexGuard::unlocked(&mut state, || Payload::raw(bytes)));
+            }
             self.reach(&mut state, to.peer);
             state.progress(own).into_iter().for_each(|progress| progress.traffic(to.peer).sent += 1);
-            state.write(to.peer, &Letter::Data { to: to.sequence, channel, signature }, bytes);
+            let letter = Letter::Data { to: to.sequence, channel, signature };
+            if bytes.len() >= SHARED_FROM {
+                state.write_payload(to.peer, &letter, &shared.1)
+            } else {
+                state.write(to.peer, &letter, bytes)
+            }
         }
         Ok(())
     }

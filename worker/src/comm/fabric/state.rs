@@ -54,6 +54,13 @@ pub(super) enum Letter {
     },
 }
 
+impl Letter {
+    /// Whether its reader comes for it, and asks for the doorbell before it sleeps. Any other letter always rings.
+    fn is_polled_for(&self) -> bool {
+        matches!(self, Self::Data { channel: Channel::Collective(_) | Channel::Direct(_), .. })
+    }
+}
+
 pub(super) enum Wire {
     /// With what is to be sent once it is made.
     Connecting(Vec<Frame<Letter>>),
@@ -167,6 +174,22 @@ impl State {
         self.directories.insert(directory.launch, directory.clone());
     }
 
+    /// Lets broken wires be dialled again, since the peer may be alive. An object's sequence may have lost messages
+    /// on one, and then it stays broken.
+    pub fn forgive(&mut self) {
+        let is_in_use = |peer: &Peer| {
+            self.sequences
+                .iter()
+                .any(|(of, progress)| matches!(of, Sequence::Object(_)) && progress.peers.contains_key(peer))
+        };
+        for (peer, _) in
+            self.wires.extract_if(.., |peer, wire| matches!(wire, Wire::Broken(_)) && !is_in_use(peer))
+        {
+            self.met.remove(&peer);
+            self.tasks.remove(&peer);
+        }
+    }
+
     fn is_over(&self, sequence: Sequence) -> bool {
         match sequence {
             Sequence::Call(call) => {
@@ -214,9 +237,20 @@ impl State {
     }
 
     pub fn write(&mut self, to: Peer, letter: &Letter, bytes: &[u8]) {
-        let frame = || Frame { header: letter.clone(), payload: bytes.to_vec().into() };
         match self.wires.get_mut(&to) {
-            Some(Wire::Lane(lane)) => drop(lane.send_slice(letter, bytes)),
+            Some(Wire::Lane(lane)) if letter.is_polled_for() => drop(lane.send_slice(letter, bytes)),
+            _ => self.write_payload(to, letter, &Payload::raw(bytes)),
+        }
+    }
+
+    pub fn write_payload(&mut self, to: Peer, letter: &Letter, payload: &Payload) {
+        let frame = || Frame { header: letter.clone(), payload: payload.clone() };
+        match self.wires.get_mut(&to) {
+            Some(Wire::Lane(lane)) => {
+                if lane.send(letter, payload).is_ok() && !letter.is_polled_for() {
+                    lane.bell().ring();
+                }
+            }
             Some(Wire::Stream(stream)) => drop(stream.send(frame())),
             Some(Wire::Connecting(backlog)) => backlog.push(frame()),
             Some(Wire::Broken(_)) | None => {}
@@ -269,11 +303,15 @@ impl State {
         }
     }
 
-    /// Pumps until the lane's doorbell can be waited for.
+    /// Pumps until the lane's doorbell can be waited for. It is asked for only while a thread sleeps on this peer.
     pub fn settle(&mut self, peer: Peer) {
-        while matches!(self.wires.get(&peer), Some(Wire::Lane(lane)) if !(lane.await_room() & lane.await_bytes()))
-        {
+        let is_awaited = self.waits.iter().any(|(awaited, ..)| *awaited == peer);
+        loop {
             self.pump(peer);
+            if !matches!(self.wires.get(&peer), Some(Wire::Lane(lane)) if !lane.await_room() || (is_awaited && !lane.await_bytes()))
+            {
+                return;
+            }
         }
     }
 }

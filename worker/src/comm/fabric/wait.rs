@@ -155,7 +155,7 @@ impl Fabric {
         let mut state = self.ready(own)?;
         self.reach(&mut state, peer);
         let since = Instant::now();
-        // While this thread polls, the peer need not ring. It must again afterwards, or its queries would go unheard.
+        // While this thread polls, the peer need not ring.
         let mut spell = state.patience.begin(since);
         let polled = loop {
             let message = state.take(own, peer, awaited.channel);
@@ -169,13 +169,15 @@ impl Fabric {
             }
         };
         spell.inspect(|spell| state.patience.end(*spell, polled.is_some()));
+        if polled.is_none() {
+            state.waits.push((peer, awaited.activity(), since));
+        }
         state.settle(peer);
         // What this thread took out of the lane may be another's.
         self.changed.notify_all();
         if let Some(message) = polled {
             return Ok(Ok(message));
         }
-        state.waits.push((peer, awaited.activity(), since));
         let outcome = self.sleep(&mut state, awaited, since);
         state.waits.retain(|(.., other)| *other != since);
         Ok(outcome)
@@ -222,12 +224,10 @@ impl Fabric {
         }
     }
 
-    /// For a rank that waits on something else: fails if this peer is gone, and with `ask`, asks after it.
-    pub fn check(&self, awaited: &Awaited, ask: bool) -> Result<(), Error> {
+    /// For a rank that waits on something else: fails if this peer is gone, and asks after it.
+    pub fn check(&self, awaited: &Awaited) -> Result<(), Error> {
         let mut state = self.state.lock();
-        if ask {
-            state.query(awaited.own, awaited.from, None);
-        }
+        state.query(awaited.own, awaited.from, None);
         let verdict = state.hopeless(awaited);
         verdict.map_or(Ok(()), |verdict| Err(self.report(&state.condemn(awaited.own, verdict)).into()))
     }

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
-use cudarc::nccl::sys::{ncclComm_t, ncclUniqueId};
 use parking_lot::Mutex;
 
 use super::buffers::Stream;
-use super::library::{Api, IN_PROGRESS, SUCCESS, Settings, Status};
+use super::library::{Api, Handle, IN_PROGRESS, SUCCESS, Settings, Status, UniqueId};
 use crate::comm::fabric::{Channel, Peer};
 use crate::comm::signature::Signature;
 use crate::comm::team::Session;
@@ -21,7 +20,8 @@ const ASK_EVERY: Duration = Duration::from_millis(50);
 /// Dropping it aborts whatever it still has running.
 struct Communicator {
     api: &'static Api,
-    handle: ncclComm_t,
+    handle: Handle,
+    id: UniqueId,
 }
 
 // SAFETY: NCCL allows any thread to use a communicator, one at a time, and a user takes it out of the pool.
@@ -49,12 +49,24 @@ fn failed(session: &Session<'_>, cause: &str) -> Error {
     }
 }
 
+fn check_peers(session: &Session<'_>) -> Result<(), Error> {
+    let Some(fabric) = session.fabric else { return Ok(()) };
+    session
+        .others()
+        .try_for_each(|at| fabric.check(&session.awaited(at, Channel::Collective(session.team.line))))
+}
+
 impl Communicator {
     /// Waits until `status` has come to an end and the stream is idle, unless a peer is gone.
     fn finish(&self, session: &Session<'_>, mut status: Status, stream: &impl Stream) -> Result<(), Error> {
         let (since, mut asked) = (Instant::now(), Instant::now());
         loop {
             if status != SUCCESS && status != IN_PROGRESS {
+                // NCCL notices a peer's death before we do, and that peer is the one to blame.
+                for _ in 0..4 {
+                    check_peers(session)?;
+                    std::thread::sleep(ASK_EVERY);
+                }
                 return Err(failed(session, &self.api.describe(status)));
             }
             // Work is on the stream only once NCCL no longer says "in progress".
@@ -65,11 +77,9 @@ impl Communicator {
             if is_done && status == SUCCESS {
                 return Ok(());
             }
-            if let Some(fabric) = session.fabric.filter(|_| asked.elapsed() >= ASK_EVERY) {
+            if asked.elapsed() >= ASK_EVERY {
                 asked = Instant::now();
-                session.others().try_for_each(|at| {
-                    fabric.check(&session.awaited(at, Channel::Collective(session.team.line)), true)
-                })?;
+                check_peers(session)?;
             }
             if since.elapsed() < Duration::from_millis(2) {
                 std::thread::yield_now()
@@ -80,17 +90,17 @@ impl Communicator {
     }
 
     fn create(api: &'static Api, session: &Session<'_>, stream: &impl Stream) -> Result<Self, Error> {
-        let (mut id, position) = (ncclUniqueId { internal: [0; 128] }, session.team.position);
+        let (mut id, position) = (UniqueId([0; 128]), session.team.position);
         // SAFETY: it only writes the id.
         let status = if position == 0 { unsafe { (api.unique_id)(&raw mut id) } } else { SUCCESS };
         if status != SUCCESS {
             return Err(failed(session, &api.describe(status)));
         }
-        let shares = session.exchange(|_| bytemuck::cast_slice(&id.internal))?;
+        let shares = session.exchange(|_| &id.0)?;
         if position != 0 {
-            crate::comm::algorithms::copy_in(&mut id.internal, &shares[0])?;
+            crate::comm::algorithms::copy_in(&mut id.0, &shares[0])?;
         }
-        let mut made = Self { api, handle: std::ptr::null_mut() };
+        let mut made = Self { api, handle: std::ptr::null_mut(), id };
         // SAFETY: every member calls it with the same id and size, and a rank of its own.
         let status = unsafe {
             (api.init)(
@@ -115,14 +125,15 @@ pub(super) fn run(
     session: &Session<'_>,
     signature: Signature,
     stream: &impl Stream,
-    enqueue: impl FnOnce(ncclComm_t, *mut std::ffi::c_void) -> Status,
+    enqueue: impl FnOnce(Handle, *mut std::ffi::c_void) -> Status,
 ) -> Result<(), Error> {
     let key = ((0..session.size()).map(|at| session.member(at).peer).collect(), session.context.own_object());
     let kept = POOL.lock().remove(&key);
-    let has_one = [u8::from(kept.is_some())];
-    let shares = session.agree(Signature { on_device: true, ..signature }, |_| &has_one)?;
+    // Ranks reuse a communicator only if all have the same one.
+    let id = kept.as_ref().map_or(Vec::new(), |kept| kept.id.0.to_vec());
+    let shares = session.agree(Signature { on_device: true, ..signature }, |_| &id)?;
     let handle = stream.enter().map_err(|cause| failed(session, &cause))?;
-    let communicator = match kept.filter(|_| session.others().all(|at| shares[at].bytes()[..] == [1])) {
+    let communicator = match kept.filter(|_| session.others().all(|at| shares[at].bytes() == id)) {
         Some(kept) => kept,
         None => Communicator::create(api, session, stream)?,
     };

@@ -8,7 +8,6 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 use libloading::Library;
 
 const FILE: &str = "libnccl.so.2";
@@ -21,6 +20,41 @@ pub(super) type Status = c_int;
 pub(super) const SUCCESS: Status = 0;
 pub(super) const IN_PROGRESS: Status = 7;
 
+/// `ncclComm_t`.
+pub(super) type Handle = *mut c_void;
+
+/// `ncclUniqueId`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct UniqueId(pub [u8; 128]);
+
+/// `ncclDataType_t`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) enum DataType {
+    Int8 = 0,
+    Uint8 = 1,
+    Int32 = 2,
+    Uint32 = 3,
+    Int64 = 4,
+    Uint64 = 5,
+    Float16 = 6,
+    Float32 = 7,
+    Float64 = 8,
+    Bfloat16 = 9,
+}
+
+/// `ncclRedOp_t`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) enum Operator {
+    Sum = 0,
+    Prod = 1,
+    Max = 2,
+    Min = 3,
+    Avg = 4,
+}
+
 /// `ncclConfig_t` as of 2.18. Later releases go by its size and version.
 #[repr(C)]
 pub(super) struct Settings {
@@ -31,6 +65,8 @@ pub(super) struct Settings {
     tuning: [c_int; 3],
     network: *const c_char,
     split_share: c_int,
+    /// Padding in 2.18, which some later releases read whatever the version says.
+    traffic_class: c_int,
 }
 
 impl Settings {
@@ -45,6 +81,7 @@ impl Settings {
             tuning: [unset; 3],
             network: std::ptr::null(),
             split_share: unset,
+            traffic_class: unset,
         }
     }
 }
@@ -72,19 +109,19 @@ macro_rules! functions {
 functions! {
     version = "ncclGetVersion"(*mut c_int) -> Status;
     error_text = "ncclGetErrorString"(Status) -> *const c_char;
-    last_error = "ncclGetLastError"(ncclComm_t) -> *const c_char;
-    unique_id = "ncclGetUniqueId"(*mut ncclUniqueId) -> Status;
-    init = "ncclCommInitRankConfig"(*mut ncclComm_t, c_int, ncclUniqueId, c_int, *mut Settings) -> Status;
-    state = "ncclCommGetAsyncError"(ncclComm_t, *mut Status) -> Status;
-    abort = "ncclCommAbort"(ncclComm_t) -> Status;
+    last_error = "ncclGetLastError"(Handle) -> *const c_char;
+    unique_id = "ncclGetUniqueId"(*mut UniqueId) -> Status;
+    init = "ncclCommInitRankConfig"(*mut Handle, c_int, UniqueId, c_int, *mut Settings) -> Status;
+    state = "ncclCommGetAsyncError"(Handle, *mut Status) -> Status;
+    abort = "ncclCommAbort"(Handle) -> Status;
     group_start = "ncclGroupStart"() -> Status;
     group_end = "ncclGroupEnd"() -> Status;
-    all_reduce = "ncclAllReduce"(Source, Target, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, Stream) -> Status;
-    reduce_scatter = "ncclReduceScatter"(Source, Target, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, Stream) -> Status;
-    broadcast = "ncclBroadcast"(Source, Target, usize, ncclDataType_t, c_int, ncclComm_t, Stream) -> Status;
-    all_gather = "ncclAllGather"(Source, Target, usize, ncclDataType_t, ncclComm_t, Stream) -> Status;
-    send = "ncclSend"(Source, usize, ncclDataType_t, c_int, ncclComm_t, Stream) -> Status;
-    recv = "ncclRecv"(Target, usize, ncclDataType_t, c_int, ncclComm_t, Stream) -> Status;
+    all_reduce = "ncclAllReduce"(Source, Target, usize, DataType, Operator, Handle, Stream) -> Status;
+    reduce_scatter = "ncclReduceScatter"(Source, Target, usize, DataType, Operator, Handle, Stream) -> Status;
+    broadcast = "ncclBroadcast"(Source, Target, usize, DataType, c_int, Handle, Stream) -> Status;
+    all_gather = "ncclAllGather"(Source, Target, usize, DataType, Handle, Stream) -> Status;
+    send = "ncclSend"(Source, usize, DataType, c_int, Handle, Stream) -> Status;
+    recv = "ncclRecv"(Target, usize, DataType, c_int, Handle, Stream) -> Status;
 }
 
 impl Api {

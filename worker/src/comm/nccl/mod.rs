@@ -8,11 +8,9 @@ mod library;
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 
-use cudarc::nccl::sys::{ncclDataType_t, ncclRedOp_t};
-
 pub use self::buffers::{DeviceBuffer, DeviceBufferMut, DeviceStream};
 pub use self::library::versions;
-use self::library::{Api, SUCCESS};
+use self::library::{Api, DataType, Operator, SUCCESS};
 use super::algorithms::even_part;
 use super::element::Kind;
 use super::fabric::Line;
@@ -40,36 +38,36 @@ impl std::fmt::Debug for Nccl {
     }
 }
 
-fn data_type<T: Element>() -> Result<ncclDataType_t, Error> {
+fn data_type<T: Element>() -> Result<DataType, Error> {
     Ok(match T::KIND {
-        Kind::I8 => ncclDataType_t::ncclInt8,
-        Kind::I32 => ncclDataType_t::ncclInt32,
-        Kind::I64 => ncclDataType_t::ncclInt64,
-        Kind::U8 => ncclDataType_t::ncclUint8,
-        Kind::U32 => ncclDataType_t::ncclUint32,
-        Kind::U64 => ncclDataType_t::ncclUint64,
-        Kind::F16 => ncclDataType_t::ncclFloat16,
-        Kind::Bf16 => ncclDataType_t::ncclBfloat16,
-        Kind::F32 => ncclDataType_t::ncclFloat32,
-        Kind::F64 => ncclDataType_t::ncclFloat64,
+        Kind::I8 => DataType::Int8,
+        Kind::I32 => DataType::Int32,
+        Kind::I64 => DataType::Int64,
+        Kind::U8 => DataType::Uint8,
+        Kind::U32 => DataType::Uint32,
+        Kind::U64 => DataType::Uint64,
+        Kind::F16 => DataType::Float16,
+        Kind::Bf16 => DataType::Bfloat16,
+        Kind::F32 => DataType::Float32,
+        Kind::F64 => DataType::Float64,
         Kind::I16 | Kind::U16 => {
             return Err(error(ErrorKind::Argument, "NCCL cannot reduce 16-bit integers; use 32 bits"));
         }
     })
 }
 
-fn operator(op: ReduceOp) -> ncclRedOp_t {
+fn operator(op: ReduceOp) -> Operator {
     match op {
-        ReduceOp::Sum => ncclRedOp_t::ncclSum,
-        ReduceOp::Product => ncclRedOp_t::ncclProd,
-        ReduceOp::Min => ncclRedOp_t::ncclMin,
-        ReduceOp::Max => ncclRedOp_t::ncclMax,
-        ReduceOp::Mean => ncclRedOp_t::ncclAvg,
+        ReduceOp::Sum => Operator::Sum,
+        ReduceOp::Product => Operator::Prod,
+        ReduceOp::Min => Operator::Min,
+        ReduceOp::Max => Operator::Max,
+        ReduceOp::Mean => Operator::Avg,
     }
 }
 
 /// What only moves data goes as bytes, whatever its type.
-const BYTES: ncclDataType_t = ncclDataType_t::ncclUint8;
+const BYTES: DataType = DataType::Uint8;
 
 fn at(address: u64) -> *mut c_void {
     std::ptr::without_provenance_mut(address as usize)

@@ -1,0 +1,220 @@
+//! What shows a job's doings: `status`, `logs`, `doctor`, the timeline and the dashboard.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+
+use rankwise::{Cluster, Context, worker};
+use rankwise_tests::hosts::run;
+use rankwise_tests::probe::{Act, Facts};
+use rankwise_tests::puppet::{Order, Program, yaml};
+use rankwise_tests::{assert_says, cpu, eventually, processes};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::{puppet, rankwise};
+
+const TOKEN: &str = "the-dashboards-token";
+const AWKWARD: &str = r#"<img src=x>"\"#;
+
+/// A job whose rank 2 never joins a collective. Its name would break whatever took it for more than text.
+fn stuck_job() -> (Program, Vec<Facts>) {
+    let mut driver = puppet(&[("RANKWISE_DEVICES", "gpu:4")]);
+    let ranks = driver.bring_up(&format!(
+        "ray_exp_name: '{AWKWARD}'\n{}",
+        yaml("device: GPU, ranks: 4", "liveness_timeout: 5min")
+    ));
+    driver.fail(&Order::Act(Act::Fail.on(1)));
+    driver.order(&Order::Begin(Act::Hang.on(2).then(Act::Reduce(3))));
+    eventually("rank 2 counts as a straggler", || {
+        states(&driver) == ["waiting", "waiting", "straggling", "waiting"]
+    });
+    (driver, ranks)
+}
+
+/// Other tests' jobs are listed too.
+fn job_of(driver: &Program) -> Value {
+    let all: Value = serde_json::from_str(&run(&mut rankwise(&["status", "--json"]))).unwrap();
+    let is_own = |job: &&Value| job["name"].as_str().unwrap().contains(&format!("(pid {} ", driver.pid()));
+    all["jobs"].as_array().unwrap().iter().find(is_own).cloned().unwrap_or(json!({"ranks": []}))
+}
+
+fn states(driver: &Program) -> Vec<Value> {
+    job_of(driver)["ranks"].as_array().unwrap().iter().map(|rank| rank["state"].clone()).collect()
+}
+
+#[test]
+fn status_points_at_the_rank_that_is_stuck_or_frozen() {
+    let (driver, facts) = stuck_job();
+    let job = job_of(&driver);
+    let (waiting, stuck) = (&job["ranks"][0], &job["ranks"][2]);
+    assert_eq!(
+        json!([
+            stuck["pid"],
+            stuck["devices"],
+            stuck["queue"],
+            stuck["restarts"],
+            stuck["function"]["name"],
+            waiting["collective"]["rank"]
+        ]),
+        json!([facts[2].pid, ["GPU 2"], 1, 0, "Probe::act", 2])
+    );
+    assert!(stuck["memory"].as_u64() > Some(1 << 20));
+    assert_says!(job["failures"][0]["report"], "saving failed", "| about to fail");
+    assert_says!(
+        run(&mut rankwise(&["status"])),
+        "STRAGGLING",
+        "for rank 2 in collective 1, all_reduce",
+        "=> rank 2 of group `default`"
+    );
+    processes::signal(facts[3].pid, Signal::STOP);
+    eventually("rank 3 counts as frozen", || states(&driver).get(3) == Some(&json!("unresponsive")));
+}
+
+fn dashboard() -> (Program, String) {
+    let server =
+        Program::start(rankwise(&["dashboard", "--listen", "127.0.0.1:0"]).env("RANKWISE_TOKEN", TOKEN));
+    server.await_output("sign in");
+    assert!(!server.output().contains(TOKEN));
+    let address = server.output().split('/').nth(2).unwrap().to_owned();
+    (server, address)
+}
+
+#[test]
+fn the_dashboard_wants_the_token_and_serves_metrics() {
+    let ((driver, _), (_server, address)) = (stuck_job(), dashboard());
+    let request = |line: &str, token: &str| {
+        let (mut stream, mut response) = (TcpStream::connect(&address).unwrap(), String::new());
+        write!(stream, "{line} HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n").unwrap();
+        stream.read_to_string(&mut response).map(|_| response).unwrap()
+    };
+    for path in ["/", "/page.js", "/status.json", "/metrics", "/absent"] {
+        assert_says!(request(&format!("GET {path}"), "wrong"), " 401 ");
+    }
+    assert_says!(request("POST /status.json", TOKEN), " 405 ");
+    let metrics = request("GET /metrics", TOKEN);
+    let own = format!(r#"rankwise_rank_state{{program="<img src=x>\"\\ (pid {} "#, driver.pid());
+    let is_on = |line: &&str| line.starts_with(&own) && line.ends_with(r#"state="straggling"} 1"#);
+    assert_says!(metrics.lines().find(is_on).unwrap(), r#"group="default",rank="2""#);
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn in_a_browser_the_stuck_rank_stands_out_and_names_stay_text() {
+    let ((_driver, _), (_server, address), profile) =
+        (stuck_job(), dashboard(), tempfile::tempdir().unwrap());
+    let mut browser = Command::new("chromium");
+    browser.args([
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+    ]);
+    browser.args([
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        "--virtual-time-budget=1500",
+        "--dump-dom",
+    ]);
+    browser.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+    let page = run(browser
+        .arg(format!("--user-data-dir={}", profile.path().display()))
+        .arg(format!("http://anyone:{TOKEN}@{address}/")));
+    assert_says!(
+        page,
+        r#"class="alert straggling">Rank 2 of default"#,
+        r#"class="cell straggling""#,
+        r#"class="bar straggling""#
+    );
+    assert_says!(page, r#"<h2 class="">&lt;img src=x&gt;"#, "saving failed", "| about to fail", "GPU 3");
+}
+
+#[test]
+fn logs_are_chosen_by_group_and_rank_and_followed_to_the_end() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().to_str().unwrap();
+    let logs = |flags: &[&str]| Program::start(rankwise(&["logs", "--log-dir", path]).args(flags));
+    assert_eq!(logs(&[]).finish().0, Some(2));
+    let mut driver = puppet(&[("RANKWISE_LOG_DIR", path)]);
+    driver.bring_up(&yaml("device: CPU, ranks: 2", ""));
+    let mut follower = logs(&["-f"]);
+    driver.fail(&Order::Act(Act::Fail.on(1)));
+    follower.await_output("[default 1] about to fail");
+    assert_says!(logs(&["--list"]).finish().1, "running  default (ranks 0-1)");
+    driver.fail(&Order::Act(Act::Kill.on(0)));
+    driver.dismiss().finish();
+    assert_eq!(
+        follower.finish(),
+        (Some(0), "[default 1] about to fail\n[default 0] last words of rank 0\n".into())
+    );
+    assert_eq!(logs(&["--group", "default", "--rank", "1"]).finish().1, "about to fail\n");
+    assert_says!(logs(&["--rank", "5"]).finish().1, "only default (ranks 0-1)");
+}
+
+#[test]
+fn the_doctor_gives_each_fault_its_fix() {
+    assert_eq!(Program::start(&mut rankwise(&["doctor"])).finish().0, Some(0));
+    let faults = [
+        ("RANKWISE_DEVICES", "gpu:2"),
+        ("CUDA_VISIBLE_DEVICES", "1,7"),
+        ("RANKWISE_ADDRESS", "eth99"),
+        ("RANKWISE_TOKEN", TOKEN),
+        ("RANKWISE_NCCL_LIBRARY", "/nowhere"),
+    ];
+    let (status, output) =
+        Program::start(rankwise(&["doctor", "--head", "127.0.0.1:1"]).envs(faults)).finish();
+    assert_eq!(status, Some(1));
+    assert_says!(
+        output,
+        "unset CUDA_VISIBLE_DEVICES",
+        "/nowhere, which cannot be loaded",
+        "this machine has lo",
+        "that `rankwise head` runs there"
+    );
+    assert_says!(run(&mut rankwise(&["completions", "bash"])), "--nproc-per-node");
+    assert_eq!(run(&mut rankwise(&["--version"])), concat!("rankwise ", env!("CARGO_PKG_VERSION"), "\n"));
+}
+
+#[derive(Default)]
+struct Traced;
+
+#[worker]
+impl Traced {
+    #[function]
+    fn step(ctx: &Context, number: u32) -> Result<(), rankwise::Error> {
+        tracing::info_span!("backward", number, note = AWKWARD).in_scope(|| ctx.comm().barrier())
+    }
+
+    #[function(concurrent)]
+    async fn overlap(&self) {}
+}
+
+#[rankwise::test]
+async fn the_timeline_has_every_call_collective_and_span_of_every_rank() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let cluster = Cluster::start(cpu(2, 0).timeline(file.path()).build().unwrap()).await.unwrap();
+    let traced = TracedGroup::spawn(&cluster).await.unwrap();
+    futures::future::try_join_all((0..300).map(|number| traced.step(number))).await.unwrap();
+    traced.overlap().await.unwrap();
+    cluster.shutdown().await.unwrap();
+
+    let events: Vec<Value> = serde_json::from_reader(std::io::BufReader::new(file)).unwrap();
+    for process in ["default 0", "default 1"] {
+        let pid = &events.iter().find(|event| event["args"]["name"] == process).unwrap()["pid"];
+        let named = |name: &str| {
+            events.iter().filter(|event| event["pid"] == *pid && event["name"] == name).collect::<Vec<_>>()
+        };
+        let names = ["Traced::new", "Traced::step", "backward", "barrier", "Traced::overlap", "Traced::drop"];
+        assert_eq!(names.map(|name| named(name).len()), [1, 300, 300, 300, 2, 1]);
+        let [call, span, collective] = ["Traced::step", "backward", "barrier"].map(|name| named(name)[7]);
+        let [starts, ends] = [0, 1].map(|end| {
+            [call, span, collective]
+                .map(|event| event["ts"].as_u64().unwrap() + end * event["dur"].as_u64().unwrap())
+        });
+        assert!(starts.is_sorted() && ends.iter().rev().is_sorted() && call["tid"] == collective["tid"]);
+        assert_eq!(span["args"]["fields"], format!("number=7 note={AWKWARD:?}"));
+    }
+    assert_says!(cpu(1, 0).timeline("true").build().unwrap_err(), "like `trace.json`");
+}

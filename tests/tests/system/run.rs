@@ -1,0 +1,134 @@
+//! `rankwise run`, on shell scripts.
+
+use std::process::Command;
+
+use rankwise_tests::puppet::Program;
+use rankwise_tests::{assert_says, eventually};
+use rustix::process::Signal;
+
+use crate::rankwise;
+
+fn script(flags: &str, script: &str) -> Command {
+    let mut command = rankwise(&["run"]);
+    command.args(flags.split_whitespace()).args(["--no-python", "sh", "-c", script]);
+    command
+}
+
+/// The exit status, and the lines in order of their text.
+fn sorted(command: &mut Command) -> (Option<i32>, Vec<String>) {
+    let (status, output) = Program::start(command).finish();
+    let mut lines: Vec<String> = output.lines().map(str::to_owned).collect();
+    lines.sort();
+    (status, lines)
+}
+
+#[test]
+fn ranks_get_torchruns_variables_and_their_output_is_unmarked() {
+    let show = "echo $RANK $LOCAL_RANK $ROLE_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $ROLE_WORLD_SIZE $GROUP_RANK $GROUP_WORLD_SIZE \
+        $ROLE_NAME $MASTER_ADDR $MASTER_PORT $OMP_NUM_THREADS $TORCH_NCCL_ASYNC_ERROR_HANDLING $TORCHELASTIC_RUN_ID \
+        $TORCHELASTIC_RESTART_COUNT $TORCHELASTIC_MAX_RESTARTS $TORCHELASTIC_USE_AGENT_STORE $CUDA_VISIBLE_DEVICES \
+        ${TORCHELASTIC_ERROR_FILE#*/attempt} \"$0\" \"$1\"";
+    let flags = "--nproc_per_node=gpu --master_port 12345 --rdzv-id job7 --role learner --max-restarts 3";
+    let mut command = script(flags, show);
+    command.args(["--nnodes", "a  b"]).env("RANKWISE_DEVICES", "gpu:4").env("CUDA_VISIBLE_DEVICES", "3,1");
+    let line = |rank| {
+        format!(
+            "{rank} {rank} {rank} 2 2 2 0 1 learner 127.0.0.1 12345 1 1 job7 0 3 False 3,1 _0/{rank}/error.json --nnodes a  b"
+        )
+    };
+    assert_eq!(sorted(&mut command), (Some(0), vec![line(0), line(1)]));
+
+    let mut placed = script(
+        "--config config/gpu.yaml --group reward_group",
+        "echo $RANK $LOCAL_RANK $CUDA_VISIBLE_DEVICES",
+    );
+    assert_eq!(sorted(placed.env("RANKWISE_DEVICES", "gpu:4")).1, ["0 0 2", "1 0 3"]);
+    assert_eq!(
+        sorted(rankwise(&["run", "-m", "package.train", "-m"]).env("PYTHON_EXEC", "echo")).1,
+        ["-u -m package.train -m"]
+    );
+}
+
+#[test]
+fn what_is_not_supported_is_refused_by_name() {
+    for (flags, says) in [
+        ("--rdzv_conf=timeout=9", "torchrun's `--rdzv_conf` is not supported"),
+        ("--standalone --numa-binding node", "`--numa-binding` is not supported"),
+        ("--nprocs 2", "there is no flag `--nprocs`"),
+        ("--nnodes 1:4", "an elastic range"),
+        ("--rdzv-backend etcd", "'etcd' for '--rdzv-backend"),
+        ("--nproc-per-node xpu", "`gpu`, `cpu` or `auto`"),
+        ("--nnodes 2 --node-rank 2", "must be below"),
+        ("--nnodes 2 --rdzv-backend c10d", "need a place to meet"),
+        ("--tee 4", "3 (both)"),
+        ("--config config/gpu.yaml --group reward_grop", "did you mean `reward_group`"),
+    ] {
+        let (status, output) = Program::start(&mut script(flags, "echo ran")).finish();
+        assert_eq!(status, Some(2), "{flags}: {output}");
+        assert_says!(output, says);
+    }
+    let (status, output) = Program::start(&mut rankwise(&["run", "--no-python", "./absent"])).finish();
+    assert!(status == Some(1) && output.contains("./absent: No such file"), "{output}");
+}
+
+#[test]
+fn tee_marks_and_redirects_hide_and_both_keep_a_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = format!("--nproc-per-node 2 --tee 0:1 -r 1:3 --log-dir {}", folder.path().display());
+    assert_eq!(
+        sorted(&mut script(&flags, "echo out $RANK; echo err $RANK >&2")).1,
+        ["[default0]:out 0", "err 0"]
+    );
+    let attempt = folder.path().read_dir().unwrap().next().unwrap().unwrap().path().join("attempt_0");
+    let read = |name| std::fs::read_to_string(attempt.join(name)).unwrap();
+    assert_eq!(["0/stdout.log", "1/stdout.log", "1/stderr.log"].map(read), ["out 0\n", "out 1\n", "err 1\n"]);
+}
+
+#[test]
+fn the_first_cause_is_reported_with_its_whole_traceback_although_an_echo_exits_first() {
+    let folder = tempfile::tempdir().unwrap();
+    let ranks = "case $RANK in
+        0) echo $$ >$0/new; mv $0/new $0/echo; echo 'RuntimeError: Connection closed by peer' >&2; exit 1;;
+        1) exec sleep 600;;
+        2) until [ -e $0/echo ] && ! kill -0 $(cat $0/echo) 2>/dev/null; do sleep 0.01; done
+           echo 'Traceback (most recent call last):'; seq 40; echo 'ValueError: bad shard'; exit 7;;
+        esac";
+    let mut launcher = Program::start(script("--nproc-per-node 3", ranks).arg(folder.path()));
+    let (status, output) = launcher.finish();
+    assert_eq!((status, launcher.survivors()), (Some(1), vec![]));
+    assert_says!(
+        output,
+        "error: group `default`, rank 2 (",
+        "exited with status 7",
+        "| Traceback",
+        "| ValueError: bad shard"
+    );
+}
+
+#[test]
+fn restarts_are_counted_and_run_out() {
+    let until_second_restart =
+        "[ $RANK = 0 ] || { echo try $TORCHELASTIC_RESTART_COUNT; [ $TORCHELASTIC_RESTART_COUNT = 2 ]; }";
+    for (budget, expected) in [(2, 0), (1, 1)] {
+        let (status, lines) =
+            sorted(&mut script(&format!("--nproc-per-node 2 --max-restarts {budget}"), until_second_restart));
+        assert_eq!(
+            (status, lines.iter().filter(|line| line.starts_with("try")).count()),
+            (Some(expected), budget + 1)
+        );
+    }
+}
+
+#[test]
+fn no_rank_or_descendant_outlives_the_launcher() {
+    let stay =
+        "trap 'echo saving; exit 0' TERM; setsid sh -c 'sleep 600 &'; echo ready $RANK; sleep 600 & wait";
+    for (signal, status) in [(Signal::INT, Some(130)), (Signal::TERM, Some(143)), (Signal::KILL, None)] {
+        let mut launcher = Program::start(&mut script("--nproc-per-node 2", stay));
+        ["ready 0", "ready 1"].into_iter().for_each(|line| launcher.await_output(line));
+        launcher.signal(signal);
+        let (ended, output) = launcher.finish();
+        assert_eq!((ended, output.matches("saving").count()), (status, 2), "{output}");
+        eventually("nothing is left", || launcher.survivors().is_empty());
+    }
+}
