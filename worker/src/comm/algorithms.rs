@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind, error};
 const SMALL: usize = 32 << 10;
 
 /// Large enough to pay for a round trip, and small enough that a round stays in the cache.
-const PIECE: usize = 256 << 10;
+const PIECE: usize = 1 << 20;
 
 fn checked(payload: &Payload, len: usize) -> Result<&[u8], Error> {
     let wrong = || {
