@@ -31,6 +31,14 @@ type Sender<T> = Box<dyn FnOnce(Options) -> Result<Flight<T>, Error> + Send>;
 /// It takes its place in its device group's order at its first poll, and from then on proceeds unpolled.
 /// Dropping it never stops some ranks and not others: once it has gone to the ranks they all finish it,
 /// and [`Context::is_cancelled`](crate::Context::is_cancelled) turns true.
+///
+/// ```
+/// # async fn example(step: rankwise::Call<f32>, save: rankwise::Call<()>) -> Result<(), rankwise::Error> {
+/// let saving = save.on_rank(0).start().await;
+/// let loss = step.timeout(std::time::Duration::from_secs(60)).await?;
+/// saving.await?;
+/// # Ok(()) }
+/// ```
 #[must_use = "a call does nothing until it is awaited or started"]
 pub struct Call<T> {
     options: Options,

@@ -14,6 +14,17 @@ use crate::{Config, Error, ErrorKind, GroupConfig};
 /// The devices that a program has reserved, and the processes on them.
 ///
 /// Dropping it shuts it down, and blocks the thread until that is done.
+///
+/// ```
+/// use rankwise::{Cluster, Config, Device, GroupConfig};
+///
+/// # async fn example() -> Result<(), rankwise::Error> {
+/// let cluster = Cluster::start(Config::load("config/local.yaml")?).await?;
+/// cluster.add_group(GroupConfig::new("judge", Device::Cpu).ranks(2)).await?;
+/// cluster.remove_group("judge").await?;
+/// cluster.shutdown().await
+/// # }
+/// ```
 pub struct Cluster {
     pub(crate) job: Arc<Job>,
 }

@@ -35,6 +35,14 @@ struct Spawned {
 /// What every worker's handle can do. A handle derefs to this.
 ///
 /// The objects live until [`Group::stop`] or the cluster's shutdown. Dropping handles does not end them.
+///
+/// ```
+/// # async fn example(trainer: rankwise::Group) -> Result<(), rankwise::Error> {
+/// println!("saving {} ranks", trainer.world_size());
+/// trainer.snapshot().await?;
+/// trainer.stop().await
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Group(Arc<Spawned>);
 

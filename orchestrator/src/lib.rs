@@ -109,8 +109,17 @@ pub use rankwise_macros::Split;
 /// ```
 pub use rankwise_macros::function;
 /// Calls [`init`] before `main`, and runs an `async` one on a multi-threaded tokio runtime.
+/// See the [crate's example](crate).
 pub use rankwise_macros::main;
 /// Marks a test that starts clusters. It works under plain `cargo test`, with any number of tests at once.
+///
+/// ```
+/// #[rankwise::test]
+/// async fn starts() -> Result<(), rankwise::Error> {
+///     rankwise::Cluster::start(rankwise::Config::cpu(2)).await?.shutdown().await
+/// }
+/// # fn main() {}
+/// ```
 pub use rankwise_macros::test;
 /// Makes a struct a worker, and writes its handle, which is the struct's name followed by `Group`.
 ///

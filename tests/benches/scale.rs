@@ -1,13 +1,17 @@
-//! How start-up, calls and the driver grow with the ranks, across hosts, and how long planning takes.
+//! How start-up, calls and the driver grow with the ranks, across hosts, and how long planning and
+//! cleaning up take.
 //!
 //! It needs root, for the hosts. It prints one JSON line for each figure.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use rankwise_tests::eventually;
 use rankwise_tests::hosts::{Hosts, run};
-use rankwise_tests::processes::status_field;
-use rankwise_tests::puppet::{Order, yaml};
+use rankwise_tests::probe::Act;
+use rankwise_tests::processes::{self, is_alive, status_field};
+use rankwise_tests::puppet::{Order, Program, yaml};
+use rustix::process::Signal;
 
 const RANKS_PER_HOST: usize = 8;
 const RUNS: usize = 5;
@@ -57,8 +61,22 @@ fn planning() {
     report("plan_100000", (0..RUNS).map(plan).collect(), "ms");
 }
 
+/// From the blow until 16 ranks are gone, all of which block in `Drop`. The grace is the default 5 s.
+fn cleaning_up(name: &str, strike: impl Fn(&mut Program, u32)) {
+    let mut driver = Program::start(&mut Command::new(env!("CARGO_BIN_EXE_puppet")));
+    let ranks = driver.bring_up(&yaml("device: CPU, ranks: 16", ""));
+    driver.order(&Order::OnDrop(Act::Hang));
+    let start = Instant::now();
+    strike(&mut driver, ranks[0].agent);
+    eventually("the ranks are gone", || !ranks.iter().any(|rank| is_alive(rank.pid)));
+    report(name, vec![start.elapsed().as_secs_f64() * 1e3], "ms");
+}
+
 fn main() {
     planning();
+    cleaning_up("gone_after_shutdown", |driver, _| _ = driver.dismiss());
+    cleaning_up("gone_after_driver_killed", |driver, _| driver.signal(Signal::KILL));
+    cleaning_up("gone_after_agent_killed", |_, agent| processes::signal(agent, Signal::KILL));
     if rustix::process::geteuid().is_root() {
         [16, 64, 256].into_iter().for_each(across_hosts);
     } else {

@@ -41,6 +41,15 @@ pub(crate) struct Scope {
 ///
 /// Each call has a context of its own. The one given to `new` lives as long as the object, so a
 /// background thread can keep a clone.
+///
+/// ```
+/// # use rankwise_worker::context::Context;
+/// fn own_shards(ctx: &Context, shards: usize) -> Vec<usize> {
+///     (ctx.rank()..shards).step_by(ctx.world_size()).collect()
+/// }
+///
+/// assert_eq!(own_shards(&Context::solo(), 3), [0, 1, 2]);
+/// ```
 #[derive(Clone)]
 pub struct Context {
     scope: Arc<Scope>,

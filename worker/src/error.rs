@@ -147,6 +147,13 @@ impl fmt::Display for Report {
 /// A failure, traced to its first cause.
 ///
 /// `Debug` prints the same report as `Display`, so returning it from `main` reads well.
+///
+/// ```
+/// # use rankwise_worker::error::{Error, ErrorKind};
+/// fn needs_a_rollback(error: &Error) -> bool {
+///     matches!(error.kind(), ErrorKind::WorkerLost | ErrorKind::Restarted)
+/// }
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Report>);
 

@@ -40,9 +40,10 @@ pub enum Kind {
 /// Closed to other crates, so that it can grow.
 pub trait Sealed: bytemuck::Pod + Send + Sync + Serialize + serde::de::DeserializeOwned {
     /// Which type this is.
+    #[doc(hidden)]
     const KIND: Kind;
-
     /// Combines `parts`, each the bytes of as many elements as `into` has, in their order. `None` is `into` itself.
+    #[doc(hidden)]
     fn reduce(into: &mut [Self], parts: &[Option<&[u8]>], op: ReduceOp);
 }
 

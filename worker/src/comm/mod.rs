@@ -27,6 +27,18 @@ use crate::error::{Error, ErrorKind, error};
 /// Every rank must make the same collectives in the same order. If one does not, or dies, the others get an
 /// [`ErrorKind::Collective`] that names it. Results are bit-identical on all ranks and from run to run.
 /// After an error, the contents of the buffer are unspecified.
+///
+/// ```
+/// # use rankwise_worker::{comm::ReduceOp, context::Context, error::Error};
+/// fn mean_loss(ctx: &Context, own: f32) -> Result<f32, Error> {
+///     let mut loss = [own];
+///     ctx.comm().all_reduce(&mut loss, ReduceOp::Mean)?;
+///     Ok(loss[0])
+/// }
+///
+/// assert_eq!(mean_loss(&Context::solo(), 0.5)?, 0.5);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Comm {
     context: Context,
@@ -64,6 +76,14 @@ impl Comm {
 
     /// A communicator over the ranks of `first`, then those of `second`. This group must serve one of the two
     /// roles, and the other's ranks must ask for the same, in a call of their own. It lasts as long as both calls.
+    ///
+    /// ```
+    /// # use rankwise_worker::{context::Context, error::Error};
+    /// /// Both groups run this. Rank 0 of the two together is the trainers' rank 0.
+    /// fn share_weights(ctx: &Context, weights: &mut [f32]) -> Result<(), Error> {
+    ///     ctx.comm().across("trainer", "sampler")?.broadcast(weights, 0)
+    /// }
+    /// ```
     pub fn across(&self, first: &str, second: &str) -> Result<Self, Error> {
         Ok(Self { context: self.context.clone(), team: Ok(bridge::open(&self.context, [first, second])?) })
     }

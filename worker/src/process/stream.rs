@@ -95,10 +95,10 @@ impl Invocation {
                 .await
                 .ok_or_else(stopped)?;
             let is_wanted = marks.announce(call.to_bits(), count);
-            if !is_wanted
-                && !(self.has_company()
-                    && outlet.until(|| marks.stop_at()).await.is_some_and(|last| count <= last))
-            {
+            let is_owed = async || {
+                self.has_company() && outlet.until(|| marks.stop_at()).await.is_some_and(|last| count <= last)
+            };
+            if !(is_wanted || is_owed().await) {
                 break;
             }
             let item = tokio::select! {

@@ -98,7 +98,7 @@ impl Fabric {
     async fn knock(&self, peer: Peer, to: &Listing, greeting: Greeting) -> Result<(), NetError> {
         let ended = read_message::<()>(&mut self.dial(to, &greeting).await?).await;
         let is_waiting = matches!(self.state.lock().wires.get(&peer), Some(Wire::Connecting(_)));
-        Ok(if is_waiting { ended? } else { () })
+        if is_waiting { Ok(ended?) } else { Ok(()) }
     }
 
     async fn dial_wire(self: &Arc<Self>, own: Peer, peer: &Process, to: &Listing) -> Result<(), NetError> {

@@ -26,6 +26,16 @@ pub const SHARED_DEVICES: &str = "RANKWISE_SHARED_DEVICES";
 ///
 /// Each is ordered after the work that is already on `stream`, and returns when it is complete on all ranks.
 /// Faults are judged as for [`Comm`], and an aborted collective is always an error.
+///
+/// ```
+/// # use rankwise_worker::{comm::ReduceOp, context::Context, error::Error};
+/// use cudarc::driver::CudaSlice;
+///
+/// fn average(ctx: &Context, gradient: &mut CudaSlice<f32>) -> Result<(), Error> {
+///     let stream = gradient.stream().clone();
+///     ctx.nccl()?.all_reduce(gradient, ReduceOp::Mean, &stream)
+/// }
+/// ```
 #[derive(Clone)]
 pub struct Nccl {
     comm: Comm,
