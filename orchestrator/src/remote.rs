@@ -101,7 +101,7 @@ impl<T> Remote<T> {
 }
 
 impl<T: Value> Remote<T> {
-    /// Keeps any value in this process. It is never cut: every rank that gets the reference can fetch all of it.
+    /// Keeps any value in this process. It cannot be cut, so where a `Split` type is sliced, mark it `#[whole]`.
     pub fn whole(value: T) -> Self {
         Self::of(vec![Piece { hold: Hold::store(Single(Mutex::new(value))), items: None }])
     }
@@ -149,12 +149,12 @@ impl<T: Value + Split> Remote<T> {
 
 impl<T: Split> Split for Remote<T> {
     fn item_count(&self) -> Result<Option<usize>, SplitError> {
-        Ok(self.pieces.iter().map(|piece| piece.items.as_ref().map(Range::len)).sum())
+        let count: Option<usize> = self.pieces.iter().map(|piece| piece.items.as_ref().map(Range::len)).sum();
+        count.map(Some).ok_or_else(|| SplitError::new("it was made by `Remote::whole`, and cannot be cut"))
     }
 
     fn cut(self, sizes: &[usize]) -> Result<Vec<Self>, SplitError> {
-        let Some(len) = self.item_count()? else { return Ok(vec![self; sizes.len()]) };
-        check_sizes(len, sizes)?;
+        check_sizes(self.item_count()?.unwrap_or(0), sizes)?;
         let lengths: Vec<usize> = self.pieces.iter().flat_map(|piece| &piece.items).map(Range::len).collect();
         let part = |wanted: Range<usize>| {
             let overlap = |(piece, at): (&Piece, Range<usize>)| {

@@ -173,6 +173,7 @@ async fn remotes(cluster: &Cluster, three: &ServerGroup) -> Result<(), Error> {
         assert_eq!(three.load(rows.clone()).await?.concat(), ids);
         assert!(rows.fetch().await? == Rows::from_iter(ids));
     }
+    assert_says!(two.load(three.store_whole().await?).await.unwrap_err(), "cannot be cut", "`#[whole]`");
     // The owner serves it while its own thread is taken.
     let (rows, busy) =
         (three.store(vec![1, 2, 3]).await?, three.anywhere(Some(Act::AwaitCancel)).on_rank(0).start().await);

@@ -238,6 +238,11 @@ impl Server {
     }
 
     #[function(execute = "first")]
+    fn store_whole() -> Remote<Rows> {
+        Remote::whole(Rows::from_iter([1]))
+    }
+
+    #[function(execute = "first")]
     fn store_tally() -> Remote<Tally> {
         Remote::whole(tally())
     }

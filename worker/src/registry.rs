@@ -64,7 +64,7 @@ pub trait Object: 'static {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot travel between the driver and a worker",
     label = "not an owned serde value",
-    note = "arguments and results must be `Serialize + DeserializeOwned + Send + 'static`"
+    note = "arguments and results must be `Serialize + DeserializeOwned + Send + 'static`, or a result `impl Stream<Item = T>`"
 )]
 pub trait Value: Serialize + DeserializeOwned + Send + 'static {}
 

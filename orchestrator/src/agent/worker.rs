@@ -108,7 +108,13 @@ impl Worker {
             move || tell(WorkerEvent::OutputEnded),
         )?;
         let named = |cause: io::Error| {
-            io::Error::new(cause.kind(), format!("{}: {cause}", script.command[0].display()))
+            io::Error::new(
+                cause.kind(),
+                format!(
+                    "{}: {cause}; a program must be executable, and on the PATH or named with a `/`",
+                    script.command[0].display()
+                ),
+            )
         };
         Ok(Self::new(
             host,

@@ -21,6 +21,10 @@ pub(crate) struct Standing {
 }
 
 impl Entry {
+    fn is_exclusive_stream(&self) -> bool {
+        self.flow.is_some() && self.submission.line() == Line::Exclusive
+    }
+
     /// How long it has waited, if a warning is due: after `patience`, and then each time twice as long.
     fn overdue(&mut self, since: Instant, now: Instant, patience: Duration) -> Option<String> {
         let waited = now
@@ -44,6 +48,17 @@ impl Table {
 
     fn late_ranks(&mut self, now: Instant, patience: Duration) -> Option<Report> {
         let key = self.sent_in_order().into_iter().find(|&key| self.entries[key].first_reply.is_some())?;
+        let stream = self
+            .sent_in_order()
+            .into_iter()
+            .take_while(|ahead| *ahead != key)
+            .find(|&ahead| self.entries[ahead].is_exclusive_stream());
+        let behind = stream.map(|stream| {
+            format!(
+                "it is behind the open stream `{}`; read that to its end, or drop it",
+                self.entries[stream].submission.function
+            )
+        });
         let entry = &mut self.entries[key];
         let waited = entry.overdue(entry.first_reply?, now, patience)?;
         let [late, answered] = [false, true].map(|replied| list_of("rank", entry.ranks(replied)));
@@ -51,6 +66,7 @@ impl Table {
             ErrorKind::Timeout,
             format!("the call has waited {waited} for {late}; {answered} answered"),
         );
+        report.notes.extend(behind);
         report.rank = entry.ranks(false).next();
         report.place = report.rank.and_then(|rank| self.places.get(&rank).cloned());
         Some(report.in_function(entry.submission.function))
@@ -58,14 +74,12 @@ impl Table {
 
     fn held_call(&mut self, now: Instant, patience: Duration) -> Option<Report> {
         let sent = self.sent_in_order();
-        let queued = self.heads().find(|(line, ..)| *line == Line::Exclusive).map(|(.., key)| key);
+        let queued = self.heads().min_by_key(|(_, sequence, _)| *sequence).map(|(.., key)| key);
         let running = sent.iter().map(|&key| &self.entries[key]).filter(|entry| entry.is_open_ended());
         let names: BTreeSet<&str> = running.clone().map(|entry| entry.submission.function).collect();
         let ranks: BTreeSet<usize> = running.flat_map(|entry| entry.ranks(false)).collect();
         // Behind an exclusive stream, a call has been sent and waits in the lane.
-        let stream = sent.iter().position(|&key| {
-            self.entries[key].flow.is_some() && self.entries[key].submission.line() == Line::Exclusive
-        });
+        let stream = sent.iter().position(|&key| self.entries[key].is_exclusive_stream());
         let is_behind = |key: &&usize| {
             self.entries[**key].first_reply.is_none()
                 && self.entries[**key].flow.as_ref().is_none_or(|flow| flow.unopened > 0)
@@ -79,7 +93,11 @@ impl Table {
         let (waited, names) = (entry.overdue(since, now, patience)?, Vec::from_iter(names).join("`, `"));
         let message =
             format!("the call has waited {waited} for `{names}` to end on {}", list_of("rank", ranks));
-        Some(Report::new(ErrorKind::Timeout, message).in_function(entry.submission.function))
+        let fix = match entry.submission.manner.concurrent {
+            Some(limit) => format!("its limit is {limit} calls on a rank; raise it with `concurrent = N`"),
+            None => "calls run beside each other only if all are `concurrent`; drop a stream that is no longer read".to_owned(),
+        };
+        Some(Report::new(ErrorKind::Timeout, message).note(fix).in_function(entry.submission.function))
     }
 
     /// By rank.

@@ -8,7 +8,8 @@ use rustix::process::{Resource, getrlimit};
 use super::overview::Heads;
 use super::{print, system, table};
 use crate::Error;
-use crate::config::Settings;
+use crate::config::mistake::suggest;
+use crate::config::{SETTING_KEYS, Settings};
 use crate::inventory::{Accelerators, Inventory, variable};
 use crate::placement::environment::{ASCEND_MASK, CUDA_MASK};
 use crate::site::{Site, address};
@@ -35,6 +36,36 @@ impl From<Result<String, Error>> for Finding {
     fn from(found: Result<String, Error>) -> Self {
         found.map_or_else(|error| Self::Broken(error.to_string().replace("\n ", ";")), Self::Fine)
     }
+}
+
+/// Those that Rankwise reads beside the settings.
+const VARIABLES: [&str; 13] = [
+    "address",
+    "cache_dir",
+    "cache_size",
+    "devices",
+    "head",
+    "labels",
+    "nccl_library",
+    "nnodes",
+    "node_name",
+    "node_port",
+    "node_rank",
+    "shared_devices",
+    "token",
+];
+
+fn unknown_variables() -> impl Iterator<Item = Finding> {
+    let known: Vec<String> =
+        SETTING_KEYS.iter().chain(&VARIABLES).map(|key| format!("RANKWISE_{}", key.to_uppercase())).collect();
+    std::env::vars_os().filter_map(move |(name, _)| {
+        let name =
+            name.into_string().ok().filter(|name| name.starts_with("RANKWISE_") && !known.contains(name))?;
+        Some(Finding::Doubtful(format!(
+            "nothing reads {name}; {}",
+            suggest(&name, &known.iter().map(String::as_str).collect::<Vec<_>>())
+        )))
+    })
 }
 
 fn devices(found: &Accelerators, mask: &str) -> Finding {
@@ -119,6 +150,7 @@ pub(super) fn run(Options { heads }: Options) -> Result<i32, Error> {
         .and(Site::from_environment())
         .map(|_| "the RANKWISE_ variables are readable".to_owned());
     let mut findings = vec![("settings", variables.into())];
+    findings.extend(unknown_variables().map(|finding| ("settings", finding)));
     let inventory = Inventory::probe();
     let has_gpus = inventory.as_ref().is_ok_and(|inventory| !inventory.gpus.ids.is_empty());
     match inventory {

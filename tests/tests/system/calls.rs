@@ -108,7 +108,7 @@ fn a_flood_of_calls_leaves_memory_flat() {
     let peaks = || pids.map(|pid| status_field(pid, "VmHWM").unwrap());
     driver.order(&Order::Swamp(10_000));
     let before = peaks();
-    driver.order(&Order::Swamp(200_000));
+    (0..20).for_each(|_| driver.order(&Order::Swamp(10_000)));
     assert!(
         peaks().iter().zip(before).all(|(after, before)| after - before < 6 << 10),
         "{before:?} to {:?} KiB",

@@ -160,6 +160,7 @@ fn the_doctor_gives_each_fault_its_fix() {
         ("RANKWISE_DEVICES", "gpu:2"),
         ("CUDA_VISIBLE_DEVICES", "1,7"),
         ("RANKWISE_ADDRESS", "eth99"),
+        ("RANKWISE_TIMELNE", "x"),
         ("RANKWISE_TOKEN", TOKEN),
         ("RANKWISE_NCCL_LIBRARY", "/nowhere"),
     ];
@@ -169,6 +170,7 @@ fn the_doctor_gives_each_fault_its_fix() {
     assert_says!(
         output,
         "unset CUDA_VISIBLE_DEVICES",
+        "did you mean `RANKWISE_TIMELINE`",
         "/nowhere, which cannot be loaded",
         "this machine has lo",
         "that `rankwise head` runs there"

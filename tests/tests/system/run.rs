@@ -69,6 +69,7 @@ fn what_is_not_supported_is_refused_by_name() {
     }
     let (status, output) = Program::start(&mut rankwise(&["run", "--no-python", "./absent"])).finish();
     assert!(status == Some(1) && output.contains("./absent: No such file"), "{output}");
+    assert_says!(Program::start(&mut rankwise(&["run", "/bin/sh"])).finish().1, "add `--no-python`");
 }
 
 #[test]

@@ -126,18 +126,16 @@ async fn spawns_share_processes_which_end_with_their_last_object() {
     let third = ProbeGroup::spawn(&cluster, None).await.unwrap();
     let ending = pids(&third).await;
     let [dropping, go_on] = ["dropping", "go-on"].map(|name| folder.path().join(name));
-    third
-        .arrange(
-            Some(Act::Touch(dropping.clone()).then(Act::AwaitCancel).then(Act::Await(go_on.clone()))),
-            None,
-        )
-        .await
-        .unwrap();
+    // Only the stop of the processes cancels this call.
+    let last = third
+        .act(Act::AwaitCancel.then(Act::Touch(dropping.clone())).then(Act::Await(go_on.clone())))
+        .start()
+        .await;
     let stopped = tokio::spawn(async move { third.stop().await });
     crate::await_touch(&dropping, 2);
     let (fourth, ()) =
-        tokio::join!(ProbeGroup::spawn(&cluster, None), async { std::fs::write(go_on, "").unwrap() });
-    stopped.await.unwrap().unwrap();
+        tokio::join!(biased; ProbeGroup::spawn(&cluster, None), async { std::fs::write(go_on, "").unwrap() });
+    last.await.and(stopped.await.unwrap()).unwrap();
     assert!(pids(&fourth.unwrap()).await.iter().all(|pid| !ending.contains(pid)));
 }
 

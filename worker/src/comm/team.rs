@@ -93,7 +93,12 @@ impl<'a> Session<'a> {
             (reach, _) => reach == Reach::All,
         };
         if !is_reached && session.size() > 1 {
-            let problem = "a collective needs all of its ranks, and this call runs on only some; remove `on_rank`, `skip_empty`, `execute` or `balance`, or within a replica use `.axis(…)`";
+            let fix = match context.reach() {
+                Reach::Replicas(_) => "within a replica, use `.axis(…)` of another axis",
+                _ => "remove `on_rank`, `skip_empty`, `execute` or `balance`",
+            };
+            let problem =
+                format!("a collective needs all of its ranks, and this call runs on only some; {fix}");
             return Err(error(ErrorKind::Collective, problem));
         }
         Ok(session)
