@@ -40,6 +40,8 @@ fn train(
     let checkpoint = format!("{:x}.pt", fastrand::u64(..));
     let mut nodes =
         start(hosts, nnodes, launcher, flags, &[&[SCRIPT, &checkpoint], fault.as_slice()].concat());
+    // It gives no answer, so this waits for the end of its output. On a busy machine PyTorch takes long to start.
+    assert!(nodes[0].answer_within::<()>(10 * rankwise_tests::PATIENCE).is_none());
     assert!(nodes.iter_mut().all(|node| node.finish().0 == Some(status)));
     nodes[0].output()
 }
