@@ -87,6 +87,23 @@ fn quickstart_runs_on_nodes_that_cannot_see_it_and_is_sent_once() {
 
 #[test]
 #[ignore = "needs root"]
+fn an_upload_that_hangs_on_the_disk_ends_and_delays_no_call_of_another_job() {
+    let standing = Standing::new(1, 1);
+    let mut earlier = standing.driver();
+    earlier.bring_up(&yaml("device: CPU, ranks: 1", ""));
+    // Opening a FIFO blocks, as a disk does that has hung.
+    let cached = std::fs::read_dir(standing.hosts.home(0).join(".cache/rankwise/programs")).unwrap();
+    let cached = cached.map(|entry| entry.unwrap().path()).next().unwrap();
+    std::fs::rename(&cached, cached.with_extension("moved")).unwrap();
+    run(Command::new("mkfifo").arg(&cached));
+
+    let fault = standing.driver().fail(&Order::Start(yaml("device: CPU, ranks: 1", "placement_timeout: 3s")));
+    assert_says!(fault.text, "node h0", "longer than `placement_timeout`");
+    earlier.order(&Order::Act(Act::All(vec![])));
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_node_that_cannot_run_the_program_says_why() {
     let mut standing = Standing::new(1, 2);
     let mut node = standing.hosts.command_after(1, "mount -t tmpfs -o noexec none private", RANKWISE);

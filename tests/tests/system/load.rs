@@ -56,11 +56,11 @@ async fn very_many_remotes_are_passed_and_freed_without_harm() {
 }
 
 #[rankwise::test]
-async fn dropping_very_many_remotes_takes_one_thread() {
+async fn dropping_a_million_remotes_takes_one_thread() {
     let (cluster, probe) = start(cpu(1, 0).liveness_timeout(Duration::from_secs(2))).await;
     let server = ServerGroup::spawn(&cluster).await.unwrap();
     let pid = probe.facts().await.unwrap()[0].pid;
-    drop(futures::future::try_join_all((0..5).map(|_| server.store_tallies(60_000))).await.unwrap());
+    drop(futures::future::try_join_all((0..10).map(|_| server.store_tallies(100_000))).await.unwrap());
     until("all are freed", async || server.tallies().await.unwrap() == 0).await;
     assert!(status_field(pid, "Threads") < Some(10));
 }

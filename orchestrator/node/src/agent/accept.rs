@@ -3,7 +3,6 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ractor::ActorRef;
 use rankwise_proto::messages::agent::{Hello, JobSpec};
@@ -20,9 +19,6 @@ use super::log_files::RunFolder;
 use super::relay;
 use crate::os::role::OWN_EXECUTABLE;
 use crate::programs::Cache;
-
-/// A job starts without log files if their folder takes longer to make.
-const SLOW_FOLDER: Duration = Duration::from_secs(30);
 
 /// A failure here concerns one connection, whose other end will report it.
 pub(super) async fn accept(mut connection: Connection, agent: ActorRef<Message>) -> io::Result<()> {
@@ -53,7 +49,7 @@ async fn open_job(mut connection: Connection, spec: JobSpec, agent: &ActorRef<Me
         None => Ok((PathBuf::from(OWN_EXECUTABLE), None)),
         Some(program) => {
             let program = program.clone();
-            let pinned = disk.thread.run(move || Cache::of_this_user().pin(&program)).await.flatten();
+            let pinned = disk.run(move || Cache::of_this_user().pin(&program)).await;
             pinned.map(|(path, pin)| (path, Some(pin)))
         }
     };
@@ -66,8 +62,7 @@ async fn open_job(mut connection: Connection, spec: JobSpec, agent: &ActorRef<Me
         driver.watch(spec.liveness_timeout);
     }
     let log_spec = spec.logs.clone();
-    let logs = timeout(SLOW_FOLDER, disk.thread.run(move || RunFolder::create(&log_spec))).await;
-    let logs = logs.unwrap_or_else(|_| Err(io::Error::other("their folder does not answer"))).flatten();
+    let logs = disk.run(move || RunFolder::create(&log_spec)).await;
     let _ =
         agent.cast(Message::Arrived(Box::new(NewJob { spec, executable, pin, logs, disk, driver, inbox })));
     Ok(())

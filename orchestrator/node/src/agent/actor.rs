@@ -132,7 +132,7 @@ impl Actor for Agent {
             Message::Arrived(arrival) => state.add_job(*arrival, self, &myself),
             Message::FromDriver(job, Ok(ToAgent::Shown(bytes))) => {
                 if let Some(job) = state.jobs.get(&job) {
-                    job.context.window.shown(bytes);
+                    job.context.window.remove(bytes);
                 }
                 return Ok(());
             }

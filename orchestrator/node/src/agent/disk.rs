@@ -29,7 +29,7 @@ impl Disk {
         let done = self.thread.run(work);
         let disk = self.clone();
         self.window.add(1);
-        self.thread.start(move || disk.window.shown(1)).inspect_err(|_| self.window.shown(1))?;
+        self.thread.start(move || disk.window.remove(1)).inspect_err(|_| self.window.remove(1))?;
         tokio::select! {
             biased;
             result = done => result.flatten(),
@@ -78,10 +78,10 @@ impl QueuedFile {
             if let Err(cause) = write(&mut stage.lock(), &bytes) {
                 *failure.lock() = Some(cause);
             }
-            disk.window.shown(len);
+            disk.window.remove(len);
         });
         if let Err(cause) = started {
-            self.disk.window.shown(len);
+            self.disk.window.remove(len);
             *self.failure.lock() = Some(cause);
         }
     }

@@ -314,7 +314,7 @@ impl Reader {
         let channel = self.pipes[at].channel;
         let context = self.context.clone();
         match &self.context.script {
-            Some((_, console)) => console.raw(channel, shown, move |len| context.window.shown(len)),
+            Some((_, console)) => console.raw(channel, shown, move |len| context.window.remove(len)),
             None => context.driver.send(&FromAgent::Output(Output {
                 group: self.group.clone(),
                 rank: self.rank,

@@ -70,7 +70,7 @@ impl Window {
         self.on_the_way.fetch_add(bytes, Relaxed);
     }
 
-    pub fn shown(&self, bytes: usize) {
+    pub fn remove(&self, bytes: usize) {
         let _ = self.on_the_way.fetch_update(Relaxed, Relaxed, |count| Some(count.saturating_sub(bytes)));
         self.is_stalled.store(false, Relaxed);
         self.moved.notify_waiters();
