@@ -1,6 +1,7 @@
 //! What the macros understood. One model yields both the handle and the dispatch table.
 
 use proc_macro2::Span;
+use rankwise_rules::{Collect, Declaration, Dispatch, Execute};
 use syn::{Attribute, Ident, LitStr, Path, Type};
 
 /// An option's value, and the token to blame for it.
@@ -9,27 +10,10 @@ pub struct Chosen<T> {
     pub span: Span,
 }
 
-pub enum Dispatch {
-    All,
-    Slice,
-    Balance,
-    Custom(Path),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Execute {
-    All,
-    First,
-    Any,
-}
-
-pub enum Collect {
-    None,
-    Flatten,
-    First,
-    Sum,
-    Mean,
-    Custom(Path),
+/// A mode, with the user's function if it is `Custom`.
+pub struct Mode<T> {
+    pub kind: T,
+    pub function: Option<Path>,
 }
 
 /// The options of one `#[function(…)]`, as written.
@@ -37,9 +21,9 @@ pub enum Collect {
 pub struct Options {
     pub group: Option<LitStr>,
     pub over: Option<LitStr>,
-    pub dispatch: Option<Chosen<Dispatch>>,
-    pub execute: Option<Chosen<Execute>>,
-    pub collect: Option<Chosen<Collect>>,
+    pub dispatch: Option<Chosen<Mode<Dispatch>>>,
+    pub execute: Option<Chosen<Mode<Execute>>>,
+    pub collect: Option<Chosen<Mode<Collect>>>,
     pub output: Option<Chosen<Type>>,
     pub skip_empty: Option<Span>,
     pub retry: Option<Span>,
@@ -49,21 +33,12 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn dispatch(&self) -> &Dispatch {
-        let default = if self.over.is_some() && self.execute() == Execute::All {
-            &Dispatch::Slice
-        } else {
-            &Dispatch::All
-        };
-        self.dispatch.as_ref().map_or(default, |chosen| &chosen.value)
+    pub fn dispatch_function(&self) -> Option<&Path> {
+        self.dispatch.as_ref()?.value.function.as_ref()
     }
 
-    pub fn execute(&self) -> Execute {
-        self.execute.as_ref().map_or(Execute::All, |chosen| chosen.value)
-    }
-
-    pub fn collect(&self) -> &Collect {
-        self.collect.as_ref().map_or(&Collect::None, |chosen| &chosen.value)
+    pub fn collect_function(&self) -> Option<&Path> {
+        self.collect.as_ref()?.value.function.as_ref()
     }
 }
 
@@ -98,6 +73,24 @@ pub struct Signature {
 pub struct Function {
     pub signature: Signature,
     pub options: Options,
+}
+
+impl Function {
+    pub fn declaration(&self) -> Declaration {
+        let Self { signature, options } = self;
+        Declaration {
+            dispatch: options.dispatch.as_ref().map(|chosen| chosen.value.kind),
+            execute: options.execute.as_ref().map(|chosen| chosen.value.kind).unwrap_or_default(),
+            collect: options.collect.as_ref().map(|chosen| chosen.value.kind).unwrap_or_default(),
+            has_over: options.over.is_some(),
+            has_chunk: options.chunk.is_some(),
+            is_concurrent: options.concurrent.is_some(),
+            skip_empty: options.skip_empty.is_some(),
+            retry: options.retry.is_some(),
+            is_async: signature.is_async,
+            is_stream: signature.stream.is_some(),
+        }
+    }
 }
 
 pub struct SnapshotPair {

@@ -2,12 +2,13 @@
 
 use proc_macro2::{Span, TokenStream};
 use quote::ToTokens;
+use rankwise_rules::{CONCURRENT_CALLS, Collect, Dispatch, Execute};
 use syn::meta::ParseNestedMeta;
 use syn::parse::Parser;
 use syn::spanned::Spanned;
 use syn::{Error, LitStr, Path, Result, Token};
 
-use crate::model::{Chosen, Collect, Dispatch, Execute, Options};
+use crate::model::{Chosen, Mode, Options};
 
 const FUNCTION_OPTIONS: &[&str] = &[
     "dispatch",
@@ -21,9 +22,6 @@ const FUNCTION_OPTIONS: &[&str] = &[
     "chunk",
     "concurrent",
 ];
-
-/// How many calls of one `concurrent` function a rank runs at once, unless it says.
-const CONCURRENT_CALLS: usize = 256;
 
 /// The roles of `#[worker(group = …)]`.
 pub fn roles(tokens: TokenStream) -> Result<Vec<LitStr>> {
@@ -63,23 +61,14 @@ pub fn function(tokens: TokenStream) -> Result<Options> {
     let mut options = Options::default();
     let parser = syn::meta::parser(|meta| match meta.path.to_token_stream().to_string().as_str() {
         "group" => once(&meta, &mut options.group, role(value(&meta, "group = \"sampler\"")?)?),
-        "dispatch" => {
-            let modes = [("all", Dispatch::All), ("slice", Dispatch::Slice), ("balance", Dispatch::Balance)];
-            once(&meta, &mut options.dispatch, mode(&meta, "dispatch", modes, Some(Dispatch::Custom))?)
-        }
-        "execute" => {
-            let modes = [("all", Execute::All), ("first", Execute::First), ("any", Execute::Any)];
-            once(&meta, &mut options.execute, mode(&meta, "execute", modes, None)?)
-        }
+        "dispatch" => once(
+            &meta,
+            &mut options.dispatch,
+            mode(&meta, "dispatch", Dispatch::WORDS, Some(Dispatch::Custom))?,
+        ),
+        "execute" => once(&meta, &mut options.execute, mode(&meta, "execute", Execute::WORDS, None)?),
         "collect" => {
-            let modes = [
-                ("none", Collect::None),
-                ("flatten", Collect::Flatten),
-                ("first", Collect::First),
-                ("sum", Collect::Sum),
-                ("mean", Collect::Mean),
-            ];
-            once(&meta, &mut options.collect, mode(&meta, "collect", modes, Some(Collect::Custom))?)
+            once(&meta, &mut options.collect, mode(&meta, "collect", Collect::WORDS, Some(Collect::Custom))?)
         }
         "output" => {
             let value = value(&meta, "output = Summary")?.parse()?;
@@ -150,15 +139,17 @@ fn mode<T, const N: usize>(
     meta: &ParseNestedMeta<'_>,
     option: &str,
     modes: [(&str, T); N],
-    custom: Option<fn(Path) -> T>,
-) -> Result<Chosen<T>> {
+    custom: Option<T>,
+) -> Result<Chosen<Mode<T>>> {
     let names = modes.each_ref().map(|(name, _)| *name);
     let input = value(meta, &format!("{option} = \"{}\"", names[1]))?;
     let span = input.span();
     if let Ok(text) = input.parse::<LitStr>() {
         let known = modes.into_iter().find(|(name, _)| *name == text.value());
         let unknown = || unknown(&format!("`{option}` mode"), &text.value(), span, &names);
-        return known.map(|(_, value)| Chosen { value, span }).ok_or_else(unknown);
+        return known
+            .map(|(_, kind)| Chosen { value: Mode { kind, function: None }, span })
+            .ok_or_else(unknown);
     }
     let path = input.parse::<Path>().ok();
     if let Some(name) = names.iter().find(|name| path.as_ref().is_some_and(|path| path.is_ident(name))) {
@@ -169,7 +160,8 @@ fn mode<T, const N: usize>(
         };
         return Err(Error::new(span, format!("write `{option} = \"{name}\"`, in quotes{fix}")));
     }
-    let chosen = custom.zip(path).map(|(custom, path)| Chosen { value: custom(path), span });
+    let chosen =
+        custom.zip(path).map(|(kind, path)| Chosen { value: Mode { kind, function: Some(path) }, span });
     chosen.ok_or_else(|| Error::new(span, format!("expected one of `\"{}\"`", names.join("\"`, `\""))))
 }
 

@@ -1,10 +1,11 @@
 //! Refuses what makes no sense, on the user's own token and with the fix.
 
 use proc_macro2::Span;
+use rankwise_rules::Part;
 use syn::visit::Visit;
 use syn::{Error, Result, Type};
 
-use crate::model::{Collect, Dispatch, Execute, Function, Signature, SnapshotPair, Worker};
+use crate::model::{Function, Signature, SnapshotPair, Worker};
 
 fn refuse(span: Option<Span>, message: &str) -> Result<()> {
     span.map_or(Ok(()), |span| Err(Error::new(span, message)))
@@ -75,83 +76,41 @@ fn no_stream(signature: &Signature) -> Result<()> {
     refuse(signature.stream.as_ref().map(|stream| stream.span), "only a `#[function]` can return a stream")
 }
 
-/// The rules for streams, `concurrent` and `balance`.
-fn serving(Function { signature, options }: &Function) -> Result<()> {
-    let is_balanced = matches!(options.dispatch(), Dispatch::Balance);
-    let collect = options.collect.as_ref().map(|chosen| chosen.span);
-    let concurrent = options.concurrent.as_ref().map(|chosen| chosen.span);
-    refuse(
-        options.chunk.as_ref().map(|chosen| chosen.span).filter(|_| !is_balanced),
-        "`chunk` needs `dispatch = \"balance\"`",
-    )?;
-    refuse(
-        collect.filter(|_| is_balanced && matches!(options.collect(), Collect::First)),
-        "each chunk has a result of its own; use `collect = \"flatten\"`",
-    )?;
-    refuse(
-        concurrent.filter(|_| is_balanced),
-        "`balance` gives a chunk to a rank that is idle; remove `concurrent`",
-    )?;
-    refuse(
-        concurrent.filter(|_| !signature.takes_self || signature.changes_self),
-        "a `concurrent` function shares its object; take `&self`, and keep what changes in a `Cell` or `RefCell`",
-    )?;
-    refuse(
-        concurrent.filter(|_| !signature.is_async && signature.stream.is_none()),
-        "a `concurrent` function interleaves where it awaits; make it `async`",
-    )?;
-    let Some(stream) = &signature.stream else { return Ok(()) };
-    refuse(
-        is_balanced.then_some(stream.span),
-        "`balance` joins whole results; return a `Vec`, or use `dispatch = \"slice\"`",
-    )?;
-    refuse(options.retry, "a stream that ran again would repeat its items; remove `retry`")?;
-    refuse(
-        collect.filter(|_| !matches!(options.collect(), Collect::None | Collect::First)),
-        "a stream's items come one by one; remove `collect`, or use `collect = \"first\"`",
-    )
+/// The token that stands for `part`.
+fn span_of(part: Part, Function { signature, options }: &Function) -> Option<Span> {
+    let over = options.over.as_ref().map(syn::LitStr::span);
+    match part {
+        Part::Dispatch => options.dispatch.as_ref().map(|chosen| chosen.span).or(over),
+        Part::Collect => options.collect.as_ref().map(|chosen| chosen.span),
+        Part::Over => over,
+        Part::Chunk => options.chunk.as_ref().map(|chosen| chosen.span),
+        Part::Concurrent => options.concurrent.as_ref().map(|chosen| chosen.span),
+        Part::SkipEmpty => options.skip_empty,
+        Part::Retry => options.retry,
+        Part::Stream => signature.stream.as_ref().map(|stream| stream.span),
+    }
 }
 
 pub fn function(function: &Function) -> Result<()> {
     let Function { signature, options } = function;
-    let sliced = matches!(options.dispatch(), Dispatch::Slice | Dispatch::Balance);
+    let declaration = function.declaration();
+    let sliced = declaration.dispatch().cuts();
     arguments(signature, sliced)?;
     sendable([&signature.value])?;
-    serving(function)?;
-    let over = options.over.as_ref().map(syn::LitStr::span);
-    refuse(
-        over.filter(|_| match options.execute() {
-            Execute::All => matches!(options.dispatch(), Dispatch::All),
-            execute => execute == Execute::First,
-        }),
-        "`over` deals parts along an axis, or picks a replica with `execute = \"any\"`; remove it, or remove `dispatch` and `execute`",
-    )?;
-    let dispatch = options.dispatch.as_ref().map(|chosen| chosen.span).or(over);
-    let collect = options.collect.as_ref().map(|chosen| chosen.span);
-    if options.execute() != Execute::All {
-        refuse(
-            dispatch.filter(|_| !matches!(options.dispatch(), Dispatch::All)),
-            "only one rank runs, with whole arguments; remove `dispatch`, or use `execute = \"all\"`",
-        )?;
-        refuse(
-            collect.filter(|_| !matches!(options.collect(), Collect::None | Collect::First)),
-            "only one rank runs, so there is nothing to collect; remove `collect`, or use `execute = \"all\"`",
-        )?;
+    if let Some((part, message)) = declaration.mistake() {
+        return Err(Error::new(span_of(part, function).unwrap_or_else(Span::call_site), message));
     }
     refuse(
-        dispatch.filter(|_| sliced && signature.arguments.iter().all(|argument| argument.whole.is_some())),
+        span_of(Part::Concurrent, function).filter(|_| !signature.takes_self || signature.changes_self),
+        "a `concurrent` function shares its object; take `&self`, and keep what changes in a `Cell` or `RefCell`",
+    )?;
+    refuse(
+        span_of(Part::Dispatch, function)
+            .filter(|_| sliced && signature.arguments.iter().all(|argument| argument.whole.is_some())),
         "there is no argument to cut; add one that implements `Split`, like `Vec<T>`, or use `dispatch = \"all\"`",
     )?;
     refuse(
-        options.skip_empty.filter(|_| !matches!(options.dispatch(), Dispatch::Slice)),
-        "`skip_empty` needs `dispatch = \"slice\"`",
-    )?;
-    refuse(
-        options
-            .output
-            .as_ref()
-            .map(|chosen| chosen.span)
-            .filter(|_| !matches!(options.collect(), Collect::Custom(_))),
+        options.output.as_ref().map(|chosen| chosen.span).filter(|_| options.collect_function().is_none()),
         "`output` names what your own collect function returns; add `collect = path::to::function`, or remove it",
     )
 }

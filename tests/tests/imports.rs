@@ -9,7 +9,7 @@ use proc_macro2::{TokenStream, TokenTree};
 use syn::visit::{self, Visit};
 use syn::{Attribute, Item, UseTree, Visibility};
 
-const CRATES: [&str; 7] = [
+const CRATES: [&str; 8] = [
     "macros",
     "worker/proto",
     "worker/transport",
@@ -17,6 +17,7 @@ const CRATES: [&str; 7] = [
     "orchestrator/core",
     "orchestrator/node",
     "orchestrator",
+    "python",
 ];
 
 type Segments = Vec<String>;

@@ -95,6 +95,7 @@ fn from_the_packaged_crates() {
         "rankwise-macros",
         "rankwise-node",
         "rankwise-proto",
+        "rankwise-rules",
         "rankwise-transport",
         "rankwise-worker",
     ];

@@ -1,6 +1,8 @@
 //! The worker types of this executable, and the interface through which their glue is run.
 #![allow(unsafe_code)] // `linkme` places the list in a linker section.
 
+use std::borrow::Cow;
+
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::failure::Failure;
 use rankwise_proto::ids::FunctionId;
@@ -11,6 +13,9 @@ use crate::invocation::Invocation;
 
 /// Runs a worker type's `new`.
 pub type Constructor = fn(&mut Invocation) -> Result<Box<dyn Object>, Failure>;
+
+/// Gives the rank's own schema and constructor for the type that a driver means.
+pub type FindType = fn(&WorkerSchema) -> Result<(Cow<'static, WorkerSchema>, Constructor), Failure>;
 
 /// One worker type.
 pub struct WorkerType {
@@ -54,8 +59,16 @@ impl WorkerType {
     }
 }
 
+/// A [`FindType`] for the types of this executable.
+///
+/// # Errors
+/// When it lacks the type, or declares it differently.
+pub fn find_linked(wanted: &WorkerSchema) -> Result<(Cow<'static, WorkerSchema>, Constructor), Failure> {
+    find(&RANKWISE_WORKER_TYPES, wanted).map(|worker| (Cow::Borrowed(&worker.schema), worker.construct))
+}
+
 /// The type among `all` that a driver means. Its functions must be the ones that the driver will call.
-pub(crate) fn find<'a>(all: &'a [WorkerType], wanted: &WorkerSchema) -> Result<&'a WorkerType, Failure> {
+fn find<'a>(all: &'a [WorkerType], wanted: &WorkerSchema) -> Result<&'a WorkerType, Failure> {
     let refuse = |problem: String| {
         let message = format!("{problem}; build the driver and its workers from the same source");
         Failure::new(ErrorKind::Spawn, message)
@@ -83,6 +96,7 @@ mod tests {
             module: module.into(),
             name: "W".into(),
             occurrence: 0,
+            language: rankwise_proto::schema::Language::Rust,
             functions: vec![function].into(),
             snapshot_functions: None,
         };

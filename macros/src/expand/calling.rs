@@ -2,22 +2,24 @@
 
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote, quote_spanned};
+use rankwise_rules::Collect;
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 
 use super::tokens::{codec, local};
-use crate::model::{Argument, Collect, Dispatch, Execute, Function};
+use crate::model::{Argument, Function};
 
 /// What the caller gets.
-pub fn output(Function { signature, options }: &Function) -> TokenStream {
+pub fn output(function: &Function) -> TokenStream {
+    let Function { signature, options } = function;
     let value = &signature.value;
-    match (&options.output, options.execute(), options.collect()) {
-        (_, Execute::All, Collect::None) if signature.stream.is_some() => {
+    match (&options.output, function.declaration().collect()) {
+        (_, Collect::None) if signature.stream.is_some() => {
             quote!(::rankwise::Streaming<(usize, #value)>)
         }
         _ if signature.stream.is_some() => quote!(::rankwise::Streaming<#value>),
         (Some(output), ..) => quote::ToTokens::to_token_stream(&output.value),
-        (None, Execute::All, Collect::None) => quote!(::std::vec::Vec<#value>),
+        (None, Collect::None) => quote!(::std::vec::Vec<#value>),
         _ => quote!(#value),
     }
 }
@@ -25,15 +27,16 @@ pub fn output(Function { signature, options }: &Function) -> TokenStream {
 /// The trailing arguments of `call` and `launch`.
 pub fn parts(function: &Function) -> TokenStream {
     let Function { signature, options } = function;
-    let arguments = match options.dispatch() {
-        Dispatch::All => same_arguments(&signature.arguments),
-        Dispatch::Slice | Dispatch::Balance => sliced_arguments(function),
-        Dispatch::Custom(path) => custom_arguments(&signature.arguments, path),
+    let declaration = function.declaration();
+    let arguments = match options.dispatch_function() {
+        Some(path) => custom_arguments(&signature.arguments, path),
+        None if declaration.dispatch().cuts() => sliced_arguments(function),
+        None => same_arguments(&signature.arguments),
     };
     let (result, collect) = (codec(&signature.value), collector(function));
-    let reading = match (signature.stream.is_some(), options.execute(), options.collect()) {
+    let reading = match (signature.stream.is_some(), declaration.collect()) {
         (false, ..) => quote!(joined(#result, #collect)),
-        (true, Execute::All, Collect::None) => quote!(ranked_items(#result)),
+        (true, Collect::None) => quote!(ranked_items(#result)),
         (true, ..) => quote!(items(#result)),
     };
     quote!(#arguments, ::rankwise::__private::reading::#reading)
@@ -88,18 +91,16 @@ fn collector(function: &Function) -> TokenStream {
     let Function { signature, options } = function;
     let value = &signature.value;
     let span = value.span();
-    match (options.execute(), options.collect()) {
-        (Execute::First | Execute::Any, _) | (_, Collect::First) => {
-            quote!(::rankwise::__private::collect::first)
-        }
-        (_, Collect::None) => quote!(::rankwise::__private::collect::all),
-        (_, Collect::Flatten) => quote_spanned!(span=> ::rankwise::__private::collect::flatten::<#value>),
-        (_, Collect::Mean) => quote_spanned!(span=> ::rankwise::__private::collect::mean::<#value>),
-        (_, Collect::Sum) => {
+    match function.declaration().collect() {
+        Collect::First => quote!(::rankwise::__private::collect::first),
+        Collect::None => quote!(::rankwise::__private::collect::all),
+        Collect::Flatten => quote_spanned!(span=> ::rankwise::__private::collect::flatten::<#value>),
+        Collect::Mean => quote_spanned!(span=> ::rankwise::__private::collect::mean::<#value>),
+        Collect::Sum => {
             quote_spanned!(span=> (&&&::rankwise::__private::Probe::<#value>::NEW).adder().of::<#value>())
         }
-        (_, Collect::Custom(path)) => {
-            let (answers, output) = (local("answers"), output(function));
+        Collect::Custom => {
+            let (answers, output, path) = (local("answers"), output(function), options.collect_function());
             quote!(|#answers| ::rankwise::__private::collect::custom::<#value, #output>(#answers, #path))
         }
     }

@@ -2,11 +2,12 @@
 
 use proc_macro2::TokenStream;
 use quote::quote;
+use rankwise_rules::Runners;
 use syn::Ident;
 use syn::ext::IdentExt;
 
 use super::tokens::local;
-use crate::model::{Chosen, Collect, Dispatch, Execute, Function, Signature, SnapshotPair, Worker};
+use crate::model::{Chosen, Function, Signature, SnapshotPair, Worker};
 
 fn optional(value: Option<TokenStream>) -> TokenStream {
     match value {
@@ -24,18 +25,17 @@ pub(super) fn full_name(worker: &Worker, signature: &Signature) -> String {
     format!("{}::{}", worker.name.unraw(), signature.name.unraw())
 }
 
-fn function(Function { signature, options }: &Function, name: &str) -> TokenStream {
+fn function(function: &Function, name: &str) -> TokenStream {
+    let Function { signature, options } = function;
     let [role, over] = [&options.group, &options.over]
         .map(|name| optional(name.as_ref().map(|name| quote!(::std::borrow::Cow::Borrowed(#name)))));
-    let targets = match (options.execute(), options.collect()) {
-        (Execute::First, _) => quote!(FirstRuns),
-        (Execute::Any, _) => quote!(AnyRuns),
-        _ if matches!(options.dispatch(), Dispatch::Balance) => {
-            let chunk = number(options.chunk.as_ref());
-            quote!(Chunks(#chunk))
-        }
-        (Execute::All, Collect::First) => quote!(FirstAnswers),
-        (Execute::All, _) => quote!(All),
+    let chunk = number(options.chunk.as_ref());
+    let targets = match function.declaration().runners() {
+        Runners::All => quote!(All),
+        Runners::FirstAnswers => quote!(FirstAnswers),
+        Runners::FirstRuns => quote!(FirstRuns),
+        Runners::AnyRuns => quote!(AnyRuns),
+        Runners::Chunks => quote!(Chunks(#chunk)),
     };
     let retry = options.retry.is_some();
     let skip_empty = options.skip_empty.is_some();
@@ -81,6 +81,7 @@ impl Registration<'_> {
                     module: ::std::borrow::Cow::Borrowed(::core::module_path!()),
                     name: ::std::borrow::Cow::Borrowed(#name),
                     occurrence: 0,
+                    language: ::rankwise::__private::Language::Rust,
                     functions: ::std::borrow::Cow::Borrowed(&__RANKWISE_FUNCTIONS),
                     snapshot_functions: #snapshot_functions,
                 },

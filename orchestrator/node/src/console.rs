@@ -1,7 +1,6 @@
 //! Shows workers' output and the framework's warnings, on a thread that may block.
 
-use std::cell::Cell;
-use std::io::{self, IsTerminal, Write};
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,6 +9,8 @@ use rankwise_proto::program::EntryPoint;
 use rankwise_transport::limits;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::streams::{OwnStreams, Streams};
 
 /// Whatever takes output is waited for until it has taken nothing for this long.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -42,19 +43,21 @@ pub struct Console {
 }
 
 impl Console {
-    /// Call it on the user's thread: a test's output is captured only on threads that descend from the test's.
+    /// Shows output on this process's own. Call it on the user's thread: a test's output is captured only on threads
+    /// that descend from the test's.
     pub fn start(entry: &EntryPoint) -> io::Result<Self> {
-        let (items, mut queue) = mpsc::unbounded_channel();
+        let (console, printer) = Self::new();
+        let streams = OwnStreams::new(matches!(entry, EntryPoint::Test(_)));
+        let thread = std::thread::Builder::new().name("rankwise-out".to_owned());
+        thread.spawn(move || printer.run(&streams)).map_err(limits::of_spawn)?;
+        Ok(console)
+    }
+
+    /// Nothing is shown until some thread runs the printer.
+    pub fn new() -> (Self, Printer) {
+        let (items, queue) = mpsc::unbounded_channel();
         let backlog = Arc::new(watch::Sender::default());
-        let mut writer = Writer {
-            is_test: matches!(entry, EntryPoint::Test(_)),
-            backlog: backlog.clone(),
-            bar: None,
-            has_lost_output: Cell::new(false),
-        };
-        let run = move || std::iter::from_fn(|| queue.blocking_recv()).for_each(|item| writer.take(item));
-        std::thread::Builder::new().name("rankwise-out".to_owned()).spawn(run).map_err(limits::of_spawn)?;
-        Ok(Self { items, backlog })
+        (Self { items, backlog: backlog.clone() }, Printer { queue, backlog })
     }
 
     fn enqueue(&self, len: usize, item: Item) {
@@ -122,42 +125,50 @@ fn say_without_waiting(text: &str) {
     }
 }
 
-struct Writer {
-    is_test: bool,
+/// The end of a console that writes.
+pub struct Printer {
+    queue: mpsc::UnboundedReceiver<Item>,
+    backlog: Arc<watch::Sender<Backlog>>,
+}
+
+impl Printer {
+    /// Blocks until the console and its clones are gone.
+    pub fn run(mut self, streams: &dyn Streams) {
+        let mut writer = Writer { streams, backlog: self.backlog, bar: None };
+        while let Some(item) = self.queue.blocking_recv() {
+            writer.take(item);
+        }
+    }
+}
+
+struct Writer<'a> {
+    streams: &'a dyn Streams,
     backlog: Arc<watch::Sender<Backlog>>,
     /// The terminal whose last line is a progress bar, which whatever comes next replaces.
     bar: Option<OutputChannel>,
-    has_lost_output: Cell<bool>,
 }
 
-impl Writer {
+impl Writer<'_> {
     fn take(&mut self, item: Item) {
         if let Some(channel) = self.bar.take() {
-            self.write(channel, b"\r\x1b[K");
+            self.streams.write(channel, b"\r\x1b[K");
         }
         match item {
             Item::Output(output, on_progress) => {
                 let mut text = marked(&output);
                 // The state of a progress bar.
                 if text.pop_if(|last| *last == b'\r').is_some() {
-                    self.bar = Some(output.channel).filter(|&channel| self.is_terminal(channel));
+                    self.bar = Some(output.channel).filter(|&channel| self.streams.is_terminal(channel));
                     text.extend(self.bar.is_none().then_some(b'\n'));
                 }
                 self.show(output.channel, &text, output.lines.len(), &on_progress);
             }
             Item::Raw(channel, bytes, on_progress) => self.show(channel, &bytes, bytes.len(), &on_progress),
-            Item::Remark(text) => self.write(OutputChannel::Stderr, format!("rankwise: {text}\n").as_bytes()),
+            Item::Remark(text) => {
+                self.streams.write(OutputChannel::Stderr, format!("rankwise: {text}\n").as_bytes())
+            }
             Item::Mark(reached) => _ = reached.send(()),
         }
-    }
-
-    fn is_terminal(&self, channel: OutputChannel) -> bool {
-        !self.is_test
-            && if channel == OutputChannel::Stdout {
-                io::stdout().is_terminal()
-            } else {
-                io::stderr().is_terminal()
-            }
     }
 
     /// `len` is what `text` counts for.
@@ -168,7 +179,7 @@ impl Writer {
             let line_end = line_end
                 .or_else(|| text.iter().position(|&byte| byte == b'\n').filter(|_| text.len() > PIECE));
             let (piece, rest) = text.split_at(line_end.map_or(text.len(), |at| at + 1));
-            self.write(channel, piece);
+            self.streams.write(channel, piece);
             text = rest;
             if last_told.elapsed() > STALL_TIMEOUT / 100 {
                 last_told = Instant::now();
@@ -178,27 +189,6 @@ impl Writer {
         }
         self.backlog.send_modify(|backlog| backlog.bytes -= len);
         on_progress(len);
-    }
-
-    /// Only the `print!` macros are captured by the test harness, but they panic when the reader has gone.
-    fn write(&self, channel: OutputChannel, text: &[u8]) {
-        match (channel, self.is_test) {
-            (OutputChannel::Stdout, true) => print!("{}", String::from_utf8_lossy(text)),
-            (OutputChannel::Stderr, true) => eprint!("{}", String::from_utf8_lossy(text)),
-            (OutputChannel::Stdout, false) => {
-                // A reader that has gone, like `head`, wants no more.
-                if let Err(cause) = io::stdout().write_all(text).and_then(|()| io::stdout().flush())
-                    && cause.kind() != io::ErrorKind::BrokenPipe
-                    && !self.has_lost_output.replace(true)
-                {
-                    let _ = writeln!(
-                        io::stderr(),
-                        "rankwise: warning: the ranks' output cannot be shown: {cause}"
-                    );
-                }
-            }
-            (OutputChannel::Stderr, false) => _ = io::stderr().write_all(text),
-        }
     }
 }
 

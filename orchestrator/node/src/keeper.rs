@@ -6,7 +6,6 @@
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -18,7 +17,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::agent::AgentSpec;
 use crate::os::lifeline::severed;
-use crate::os::role::{OWN_EXECUTABLE, Role, own_entry, program_name, role_command};
+use crate::os::role::{Role, executable_of, own_entry, program_name, role_command};
 use crate::os::signals::TerminationSignals;
 use crate::os::tree::{self, ProcessTree};
 
@@ -32,7 +31,7 @@ fn start<C>(
     spawn: impl FnOnce(Command) -> io::Result<C>,
 ) -> io::Result<(C, UnixStream)> {
     let entry = own_entry().map_err(io::Error::other)?;
-    let (mut command, lifeline) = role_command(entry, Path::new(OWN_EXECUTABLE), role, &program_name())?;
+    let (mut command, lifeline) = role_command(entry, executable_of(entry), role, &program_name())?;
     // A script has the launcher's own input and output, as under torchrun.
     let input = io::stdin();
     let mut descriptors = Vec::new();

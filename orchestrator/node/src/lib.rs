@@ -11,3 +11,4 @@ pub mod local;
 pub mod os;
 pub mod probe;
 pub mod programs;
+pub mod streams;

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use rankwise_proto::program::Program;
 use rankwise_proto::resources;
+use rankwise_proto::version::Version;
 use rankwise_transport::limits::explained;
 use rankwise_transport::net::{Connection, HANDSHAKE_TIMEOUT, read_message, write_message};
 use rankwise_transport::runtime::BlockingThread;
@@ -16,7 +17,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::os::env::variable;
 use crate::os::folders;
-use crate::os::role::{OWN_EXECUTABLE, program_name};
+use crate::os::role::{OWN_EXECUTABLE, own_interpreter, program_name};
 
 const PIECE: u64 = 256 << 10;
 const DEFAULT_LIMIT: u64 = 4 << 30;
@@ -151,15 +152,24 @@ async fn copy(
     disk.run(|| file?.sync_all()).await?
 }
 
-/// This process's executable. Hashing it blocks.
+/// This process's executable. Hashing it blocks. In Python, what counts is the version of that and of the package.
 pub fn own_program() -> io::Result<Program> {
     static OWN: std::sync::OnceLock<Program> = std::sync::OnceLock::new();
     if let Some(own) = OWN.get() {
         return Ok(own.clone());
     }
     let mut hasher = blake3::Hasher::new();
-    hasher.update_reader(File::open(OWN_EXECUTABLE)?)?;
-    let name = program_name();
+    let name = match own_interpreter() {
+        Some(interpreter) => {
+            let name = format!("Python {} with {}", interpreter.version, Version::ours());
+            hasher.update(name.as_bytes());
+            name
+        }
+        None => {
+            hasher.update_reader(File::open(OWN_EXECUTABLE)?)?;
+            program_name()
+        }
+    };
     let architecture = std::env::consts::ARCH.to_owned();
     Ok(OWN
         .get_or_init(|| Program { hash: hasher.finalize().into(), size: hasher.count(), name, architecture })

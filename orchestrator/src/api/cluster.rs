@@ -34,26 +34,27 @@ pub struct Cluster {
 }
 
 /// The public `async fn`s only await one of these. A user's crate compiles all that they hold, at every edit.
-type Boxed<T> = BoxFuture<'static, Result<T, Error>>;
+pub(crate) type Boxed<T> = BoxFuture<'static, Result<T, Error>>;
 
 fn out_of_resources(cause: std::io::Error) -> Error {
     error(ErrorKind::Spawn, format!("Rankwise cannot run its own threads: {}", explained(&cause)))
 }
 
 /// It starts at its first poll, and then finishes whether or not anyone waits.
-fn in_background<T: Send + 'static>(
+pub(crate) fn in_background<T: Send + 'static>(
     work: impl Future<Output = Result<T, Error>> + Send + 'static,
 ) -> Boxed<T> {
     Box::pin(async { CONTROL.run(work).await.map_err(out_of_resources)? })
 }
 
-fn start(config: Config) -> Boxed<Arc<Job>> {
+/// Without a `console`, output goes to the process's own streams.
+pub(crate) fn start(config: Config, console: Option<Console>) -> Boxed<Arc<Job>> {
     Box::pin(async {
         let entry = own_entry()?;
         let settings = config.settings()?;
         let mode = LaunchMode::from_environment()?;
         exit::install()?;
-        let console = Console::start(entry).map_err(out_of_resources)?;
+        let console = console.map_or_else(|| Console::start(entry), Ok).map_err(out_of_resources)?;
         // A caller that stops waiting must not leave a request in the head's queue.
         let (_waiting, abandoned) = tokio::sync::oneshot::channel::<()>();
         let starting = async move {
@@ -70,7 +71,7 @@ fn add_group(job: Arc<Job>, group: GroupConfig) -> Boxed<()> {
     in_background(async move { job.add_groups(|existing| group.added_to(existing)).await })
 }
 
-fn remove_group(job: Arc<Job>, name: String) -> Boxed<()> {
+pub(crate) fn remove_group(job: Arc<Job>, name: String) -> Boxed<()> {
     in_background(async move { job.remove_group(&name).await })
 }
 
@@ -83,7 +84,7 @@ impl Cluster {
     /// [`ErrorKind::Placement`] when the groups do not fit, [`ErrorKind::Config`] when the program is not
     /// set up for workers, and [`ErrorKind::Auth`] or [`ErrorKind::Network`] when other machines refuse.
     pub async fn start(config: Config) -> Result<Self, Error> {
-        Ok(Self { job: start(config).await? })
+        Ok(Self { job: start(config, None).await? })
     }
 
     /// Reserves one more device group. Its slots count from the devices that are free now.

@@ -20,11 +20,11 @@ impl<T> ReplyReader<T> {
     }
 }
 
-fn unreadable(callee: &Callee, rank: usize, cause: &CodecError) -> Error {
+pub(crate) fn unreadable(callee: &Callee, rank: usize, cause: &CodecError) -> Error {
     callee.error(Report::new(ErrorKind::Method, format!("the result cannot be read: {cause}")).on_rank(rank))
 }
 
-fn unjoinable(callee: &Callee, cause: &dyn std::fmt::Display) -> Error {
+pub(crate) fn unjoinable(callee: &Callee, cause: &dyn std::fmt::Display) -> Error {
     callee.error(Report::new(ErrorKind::Method, format!("the results cannot be joined: {cause}")))
 }
 

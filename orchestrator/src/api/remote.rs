@@ -51,7 +51,7 @@ use crate::batch::split::{Split, SplitError, check_sizes, ranges};
 /// ```
 pub struct Remote<T> {
     /// At least one, so that even an empty part has a value to take its shape from.
-    pieces: Vec<Piece>,
+    pub(crate) pieces: Vec<Piece>,
     value: PhantomData<fn() -> T>,
 }
 
@@ -88,7 +88,7 @@ impl<T: Value + Split> Stored for Batch<T> {
 }
 
 impl<T> Remote<T> {
-    fn of(pieces: Vec<Piece>) -> Self {
+    pub(crate) fn of(pieces: Vec<Piece>) -> Self {
         Self { pieces, value: PhantomData }
     }
 }

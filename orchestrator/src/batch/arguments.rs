@@ -1,6 +1,7 @@
 //! A call's arguments, until it is known how many ranks get them.
 
 use rankwise_core::plan::Division;
+use rankwise_proto::schema::Name;
 use rankwise_transport::payload::{CodecError, Encoder, Payload};
 use rankwise_worker::value::ValueCodec;
 
@@ -8,7 +9,7 @@ use super::columns::{self, Measure, common_count};
 use super::split::{Split, SplitError};
 
 /// Why the arguments cannot be sent.
-pub struct Unsendable(pub(crate) String);
+pub struct Unsendable(pub String);
 
 /// Encodes arguments one after another.
 #[derive(Default)]
@@ -65,7 +66,7 @@ pub trait Column: Send {
 }
 
 pub(crate) struct CutColumn<T> {
-    pub name: &'static str,
+    pub name: Name,
     pub codec: ValueCodec<T>,
     pub value: T,
 }
@@ -79,30 +80,30 @@ impl<T: Split + Send + 'static> Column for CutColumn<T> {
         let Self { name, codec, value } = *self;
         let mut cut: Vec<Box<dyn Column>> = Vec::new();
         for value in
-            columns::cut_exactly(name, value, sizes).map_err(|cause| Unsendable(cause.to_string()))?
+            columns::cut_exactly(&name, value, sizes).map_err(|cause| Unsendable(cause.to_string()))?
         {
-            cut.push(Box::new(Self { name, codec, value }));
+            cut.push(Box::new(Self { name: name.clone(), codec, value }));
         }
         Ok(cut)
     }
 
     fn measure(&self) -> Result<Measure, SplitError> {
-        Measure::items(self.name, &self.value)
+        Measure::items(self.name.clone(), &self.value)
     }
 
     fn deal(self: Box<Self>, sizes: &[usize], encoders: &mut [Encoder]) -> Result<(), Unsendable> {
         let Self { name, codec, value } = *self;
         if let Some(dealt) = (codec.deal_numbers)(&value, sizes, encoders) {
-            return dealt.map_err(|cause| refusal(name, &cause));
+            return dealt.map_err(|cause| refusal(&name, &cause));
         }
         let parts =
-            columns::cut_exactly(name, value, sizes).map_err(|cause| Unsendable(cause.to_string()))?;
-        parts.into_iter().zip(encoders).try_for_each(|(part, encoder)| put(encoder, name, &codec, &part))
+            columns::cut_exactly(&name, value, sizes).map_err(|cause| Unsendable(cause.to_string()))?;
+        parts.into_iter().zip(encoders).try_for_each(|(part, encoder)| put(encoder, &name, &codec, &part))
     }
 }
 
 pub(crate) struct WholeColumn<T> {
-    pub name: &'static str,
+    pub name: Name,
     pub codec: ValueCodec<T>,
     pub value: T,
 }
@@ -121,7 +122,7 @@ impl<T: Send + 'static> Column for WholeColumn<T> {
     }
 
     fn deal(self: Box<Self>, _: &[usize], encoders: &mut [Encoder]) -> Result<(), Unsendable> {
-        let encoded = Packer::default().put(self.name, self.codec, &self.value)?.finish()?;
+        let encoded = Packer::default().put(&self.name, self.codec, &self.value)?.finish()?;
         encoders.iter_mut().for_each(|encoder| encoder.append(&encoded));
         Ok(())
     }
@@ -208,21 +209,30 @@ impl Arguments {
         dispatch: fn(usize, usize, &A) -> A,
         pack: fn(A) -> Result<Payload, Unsendable>,
     ) -> Self {
+        Self::each(Box::new(move |ranks, rank| pack(dispatch(ranks, rank, &arguments))))
+    }
+
+    /// What `pack` gives for the number of ranks, and each of them.
+    pub fn each(pack: Box<dyn Fn(usize, usize) -> Result<Payload, Unsendable> + Send>) -> Self {
         Self(Box::new(move |division| {
             let ranks = division.takers();
-            let payloads =
-                (0..ranks).map(|rank| pack(dispatch(ranks, rank, &arguments))).collect::<Result<_, _>>()?;
+            let payloads = (0..ranks).map(|rank| pack(ranks, rank)).collect::<Result<_, _>>()?;
             Ok(Encoded::Each { payloads, item_counts: None })
         }))
     }
 
     /// Cut into contiguous parts.
     pub fn sliced(_: impl CutsSomething, columns: Vec<Box<dyn Column>>) -> Self {
+        Self::of_columns(columns, "mark one `#[whole]`")
+    }
+
+    /// As [`Self::sliced`]. `to_keep_whole` says how the user keeps an argument from being cut.
+    pub fn of_columns(columns: Vec<Box<dyn Column>>, to_keep_whole: &'static str) -> Self {
         Self(Box::new(move |division| {
             let measures = columns.iter().map(|column| column.measure()).collect::<Result<Vec<_>, _>>();
             let count = measures.and_then(common_count).map_err(|cause| {
                 Unsendable(format!(
-                    "{cause}; give them equal lengths, or mark one `#[whole]` to send it to every rank"
+                    "{cause}; give them equal lengths, or {to_keep_whole} to send it to every rank"
                 ))
             })?;
             let sizes = division.item_counts(count.unwrap_or(0));

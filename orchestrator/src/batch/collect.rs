@@ -5,9 +5,10 @@ use super::split::{Split, SplitError};
 
 /// The results of the ranks that answered, in rank order. There is at least one.
 pub struct Answers<R> {
-    pub(crate) values: Vec<R>,
+    /// One from each.
+    pub values: Vec<R>,
     /// How many items each of them was given, if the call was sliced.
-    pub(crate) sizes: Option<Vec<usize>>,
+    pub sizes: Option<Vec<usize>>,
 }
 
 /// A joined result, or why there is none.

@@ -2,6 +2,8 @@
 
 use std::vec::IntoIter;
 
+use rankwise_proto::schema::Name;
+
 use super::split::{Split, SplitError};
 
 /// What one column says about the number of items.
@@ -9,9 +11,9 @@ pub enum Measure {
     /// Nothing.
     Any,
     /// It is this.
-    Items(&'static str, usize),
+    Items(Name, usize),
     /// It divides this.
-    Values(&'static str, usize),
+    Values(Name, usize),
 }
 
 fn blame(name: &str) -> impl Fn(SplitError) -> SplitError {
@@ -19,8 +21,8 @@ fn blame(name: &str) -> impl Fn(SplitError) -> SplitError {
 }
 
 impl Measure {
-    pub(super) fn items<T: Split>(name: &'static str, column: &T) -> Result<Self, SplitError> {
-        Ok(column.item_count().map_err(blame(name))?.map_or(Self::Any, |count| Self::Items(name, count)))
+    pub(super) fn items<T: Split>(name: Name, column: &T) -> Result<Self, SplitError> {
+        Ok(column.item_count().map_err(blame(&name))?.map_or(Self::Any, |count| Self::Items(name, count)))
     }
 }
 
@@ -31,7 +33,7 @@ impl Measure {
 pub fn common_count(measures: impl AsRef<[Measure]>) -> Result<Option<usize>, SplitError> {
     let measures = measures.as_ref();
     let first = measures.iter().find_map(|measure| {
-        if let Measure::Items(name, count) = measure { Some((*name, *count)) } else { None }
+        if let Measure::Items(name, count) = measure { Some((name, *count)) } else { None }
     });
     for measure in measures {
         let fault = match (measure, first) {
@@ -77,7 +79,12 @@ type Cutter<T> = fn(&str, T, &[usize]) -> Result<Vec<T>, SplitError>;
 impl Field<()> {
     /// One value for each item.
     pub fn column<T: Split>(name: &'static str) -> Field<T> {
-        Field { name, measure: Measure::items, cut: cut_exactly, join: T::join }
+        Field {
+            name,
+            measure: |name, column| Measure::items(name.into(), column),
+            cut: cut_exactly,
+            join: T::join,
+        }
     }
 
     /// Several values for each item.
@@ -85,7 +92,7 @@ impl Field<()> {
         Field {
             name,
             measure: |name, column| {
-                Ok(Measure::Values(name, column.item_count().map_err(blame(name))?.unwrap_or(0)))
+                Ok(Measure::Values(name.into(), column.item_count().map_err(blame(name))?.unwrap_or(0)))
             },
             cut: |name, column, sizes| {
                 let width = column.item_count()?.unwrap_or(0).checked_div(sizes.iter().sum()).unwrap_or(0);

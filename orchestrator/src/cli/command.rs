@@ -1,5 +1,6 @@
 //! The command line. Exit statuses are chosen here.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -40,7 +41,12 @@ enum Command {
 /// Runs the command line.
 pub fn main() -> ExitCode {
     boot::assume_role(EntryPoint::Main);
-    let outcome = match Command::parse() {
+    ExitCode::from(run_command(std::env::args_os().collect()))
+}
+
+/// Gives the exit status. The first of `args` is the command's name.
+pub fn run_command(args: Vec<OsString>) -> u8 {
+    let outcome = match Command::parse_from(args) {
         Command::Plan(options) => plan::run(&options).map(|()| 0),
         Command::Run(options) => run::run(*options),
         Command::Logs(options) => logs::run(&options).map(|()| 0),
@@ -56,8 +62,8 @@ pub fn main() -> ExitCode {
         Command::Join(options) => standing::join(options),
         Command::Status(options) => status::run(options).map(|()| 0),
     };
-    ExitCode::from(outcome.map(|status| status as u8).unwrap_or_else(|error| {
+    outcome.map(|status| status as u8).unwrap_or_else(|error| {
         let _ = writeln!(io::stderr(), "error: {error}");
         if matches!(error.kind(), ErrorKind::Config | ErrorKind::Placement) { 2 } else { 1 }
-    }))
+    })
 }

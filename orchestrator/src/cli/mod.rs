@@ -14,4 +14,4 @@ mod standing;
 mod status;
 mod table;
 
-pub use self::command::main;
+pub use self::command::{main, run_command};

@@ -135,6 +135,13 @@ impl DeviceGroup {
         }
     }
 
+    /// An agent passes on all that a rank has printed before it tells its last lines.
+    pub(super) async fn fetch_output(&self) {
+        let Some(launch) = self.current.lock().clone() else { return };
+        futures::future::join_all((0..self.world_size()).map(|rank| launch.ask(rank, Ask::LastOutput(rank))))
+            .await;
+    }
+
     pub async fn inject(&self, rank: usize, fault: Fault) -> Result<(), Error> {
         let launch = self.current.lock().clone();
         if let Some(launch) = launch

@@ -9,12 +9,13 @@ use std::task::{Context, Poll};
 
 use parking_lot::Mutex;
 use rankwise_node::local;
+use rankwise_node::os::role::own_interpreter;
 use rankwise_node::os::signals::TerminationSignals;
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_proto::exit_cause;
 use rankwise_transport::limits::explained;
 use rankwise_transport::runtime::CONTROL;
-use rankwise_transport::signals::{OF_THE_PROGRAM, UnhandledSignals};
+use rankwise_transport::signals::{ENDING, OF_THE_PROGRAM, UnhandledSignals};
 use tokio::sync::oneshot;
 
 use super::job::Job;
@@ -43,6 +44,21 @@ async fn shut_all_down(reason: String) {
     futures::future::join_all(jobs().iter().map(|job| job.shut_down(&reason))).await;
 }
 
+fn shut_all_down_for(signal: c_int) -> impl Future<Output = ()> {
+    INTERRUPTED.store(signal, Ordering::SeqCst);
+    shut_all_down(format!("the driver got {}", exit_cause::signal_name(signal)))
+}
+
+/// The interpreter keeps Ctrl-C, and any other signal for which its program has a handler.
+async fn answer_in_python(mut unhandled: UnhandledSignals) {
+    let number = unhandled.next().await;
+    shut_all_down_for(number).await;
+    local::finish_job(128 + number).await;
+    // `exit` would tear libraries down under Python's running threads. The signal itself would have run no handler.
+    // SAFETY: it ends the process, and takes no pointer.
+    unsafe { libc::_exit(128 + number) }
+}
+
 async fn answer(mut signals: TerminationSignals, mut unhandled: UnhandledSignals) {
     let number = loop {
         let number = tokio::select! {
@@ -56,11 +72,9 @@ async fn answer(mut signals: TerminationSignals, mut unhandled: UnhandledSignals
         }
         signals.forget_ctrl_c();
     };
-    INTERRUPTED.store(number, Ordering::SeqCst);
-    let reason = format!("the driver got {}", exit_cause::signal_name(number));
     // On a thread of its own, since the exit handler waits for this one.
     tokio::spawn(async move {
-        shut_all_down(reason).await;
+        shut_all_down_for(number).await;
         if std::thread::Builder::new().spawn(move || std::process::exit(128 + number)).is_err() {
             local::finish_job(128 + number).await;
             std::process::exit(128 + number);
@@ -121,6 +135,10 @@ pub(crate) fn install() -> Result<(), Error> {
     }
     let started = CONTROL.handle().and_then(|control| {
         let _entered = control.enter();
+        if own_interpreter().is_some() {
+            let unhandled = UnhandledSignals::listen(ENDING.into_iter().chain(OF_THE_PROGRAM))?;
+            return Ok(control.spawn(answer_in_python(unhandled)));
+        }
         let signals = TerminationSignals::listen_beside_program()?;
         Ok(control.spawn(answer(signals, UnhandledSignals::listen(OF_THE_PROGRAM)?)))
     });

@@ -10,7 +10,7 @@ use rankwise_core::diagnosis::diagnose;
 use rankwise_node::console::Console;
 use rankwise_node::head::HeadMode;
 use rankwise_node::local::{LocalNode, job_node};
-use rankwise_node::os::role::{own_entry, program_name};
+use rankwise_node::os::role::{own_entry, own_interpreter, program_name};
 use rankwise_node::os::{limits, token};
 use rankwise_node::programs::own_program;
 use rankwise_proto::address::HeadAddress;
@@ -58,7 +58,7 @@ fn trouble(cause: std::io::Error) -> Error {
 
 async fn job_spec(id: JobId, mode: &LaunchMode, settings: &Settings) -> Result<JobSpec, Error> {
     let is_standing = matches!(mode, LaunchMode::Standing(_));
-    let program = if is_standing {
+    let program = if is_standing && own_interpreter().is_none() {
         Some(BlockingThread::new("rankwise-disk").run(own_program).await.map_err(trouble)?)
     } else {
         None
@@ -298,6 +298,13 @@ impl Job {
             stopped.into_iter().collect()
         };
         self.shut_down.get_or_init(work).await.clone()
+    }
+
+    /// Waits until all that the ranks have printed so far is shown. Call it on the control runtime.
+    pub async fn show_output(&self) {
+        let groups = self.groups.lock().list.clone();
+        futures::future::join_all(groups.iter().map(|group| group.fetch_output())).await;
+        self.services.console.flush().await;
     }
 
     /// Skips what is left of the grace.

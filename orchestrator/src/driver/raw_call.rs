@@ -9,7 +9,7 @@ use futures::future::BoxFuture;
 use rankwise_core::group::Items;
 use rankwise_proto::error::Error;
 use rankwise_proto::ids::FunctionId;
-use rankwise_proto::schema::WorkerSchema;
+use rankwise_proto::schema::{Name, WorkerSchema};
 use rankwise_transport::payload::Payload;
 
 use super::job::Job;
@@ -24,7 +24,9 @@ pub(crate) enum Receiver {
     FreeFunction {
         job: Arc<Job>,
         schema: Arc<WorkerSchema>,
-        roles: &'static [&'static str],
+        role: Name,
+        /// Its constructor's.
+        arguments: Arguments,
     },
 }
 
@@ -39,8 +41,8 @@ impl Unsent {
         let Self { receiver, function, arguments } = self;
         match receiver {
             Receiver::Object(spawn) => SentCall::send(Callee { spawn, function }, arguments, options),
-            Receiver::FreeFunction { job, schema, roles } => {
-                let mut object = SpawnGuard::new(&job, schema, roles, Arguments::none())?;
+            Receiver::FreeFunction { job, schema, role, arguments: definition } => {
+                let mut object = SpawnGuard::new(&job, schema, &[&role], definition)?;
                 let mut call =
                     SentCall::send(Callee { spawn: object.spawn.clone(), function }, arguments, options)?;
                 object.let_calls_finish();
@@ -76,7 +78,7 @@ impl RawCall {
     }
 
     /// Returns whether it has joined its group's order just now.
-    fn send_if_unsent(&mut self) -> bool {
+    pub fn send_if_unsent(&mut self) -> bool {
         if !matches!(self.stage, Stage::Unsent(_)) {
             return false;
         }
@@ -87,6 +89,11 @@ impl RawCall {
                     Err(error) => Stage::Failing(std::future::ready(error).boxed()),
                 };
         }
+        self.is_sent()
+    }
+
+    /// Whether it is in its group's order.
+    pub fn is_sent(&self) -> bool {
         matches!(self.stage, Stage::Sent(_))
     }
 

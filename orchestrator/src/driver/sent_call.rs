@@ -21,7 +21,7 @@ use super::spawn::{Spawn, SpawnGuard};
 use crate::batch::arguments::Arguments;
 
 /// Gets the items that are done, and their total.
-pub(crate) type Progress = Box<dyn FnMut(usize, usize) + Send>;
+pub type Progress = Box<dyn FnMut(usize, usize) + Send>;
 
 #[derive(Default)]
 pub(crate) struct CallOptions {
@@ -31,6 +31,7 @@ pub(crate) struct CallOptions {
 }
 
 /// One function of one spawn.
+#[derive(Clone)]
 pub(crate) struct Callee {
     pub spawn: Arc<Spawn>,
     /// One that the spawn's schema has.
@@ -231,7 +232,8 @@ fn submit(
                 counts.truncate(plan.pieces_to_send(counts));
                 payloads.truncate(counts.len());
             }
-            let call = Submission { job_losses, ..plan.submission(object, &payloads, size, deadline) };
+            let mut call = plan.submission(object, &payloads, size, deadline);
+            call.job_losses = job_losses;
             let ticket = Ticket::new(shared, shared.with_state(|state| state.submit(call)));
             return Ok((Awaiting::Whole(ticket), item_counts));
         }

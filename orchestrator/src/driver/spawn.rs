@@ -6,6 +6,7 @@ use std::time::Instant;
 use futures::future::{BoxFuture, OptionFuture, join_all, try_join_all};
 use rankwise_core::group::{Blueprint, StopReason};
 use rankwise_core::plan::{self, Division};
+use rankwise_node::console::Console;
 use rankwise_proto::error::{Error, ErrorKind, Report, error};
 use rankwise_proto::ids::ObjectId;
 use rankwise_proto::messages::agent::Fault;
@@ -42,6 +43,10 @@ impl Spawn {
 
     pub fn groups(&self) -> impl Iterator<Item = &Arc<DeviceGroup>> {
         self.homes.iter().map(|home| &home.group)
+    }
+
+    pub fn console(&self) -> &Console {
+        &self.homes[0].group.services.console
     }
 
     /// Queues the drop in one group. `None` if the object is gone already.

@@ -14,12 +14,13 @@ pub use crate::cli::main as cli;
 pub use crate::glue::checks::{
     Fallible, by_default, constructed, has_role, roles_or_default, snapshot_functions,
 };
+pub use crate::glue::embedded;
 pub use crate::glue::probe::{Probe, Whole};
 pub use crate::glue::send::{call, launch, spawn};
 pub use linkme;
 pub use rankwise_proto::failure::Failure;
 pub use rankwise_proto::ids::FunctionId;
-pub use rankwise_proto::schema::{FunctionSchema, SnapshotFunctions, Targets, WorkerSchema};
+pub use rankwise_proto::schema::{FunctionSchema, Language, SnapshotFunctions, Targets, WorkerSchema};
 pub use rankwise_transport::payload::Payload;
 pub use rankwise_worker::invocation::Invocation;
 pub use rankwise_worker::raised::Raised;

@@ -6,6 +6,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use rankwise_proto::schema::Name;
 use rankwise_worker::value::ValueCodec;
 
 use crate::batch::arguments::{Column, CutColumn, CutsSomething, WholeColumn};
@@ -37,11 +38,11 @@ impl Cut {
     /// Takes the argument.
     pub fn column<T: Split + Send + 'static>(
         self,
-        name: &'static str,
+        name: impl Into<Name>,
         codec: ValueCodec<T>,
         value: T,
     ) -> Box<dyn Column> {
-        Box::new(CutColumn { name, codec, value })
+        Box::new(CutColumn { name: name.into(), codec, value })
     }
 }
 
@@ -54,11 +55,11 @@ impl Whole {
     /// Takes the argument.
     pub fn column<T: Send + 'static>(
         self,
-        name: &'static str,
+        name: impl Into<Name>,
         codec: ValueCodec<T>,
         value: T,
     ) -> Box<dyn Column> {
-        Box::new(WholeColumn { name, codec, value })
+        Box::new(WholeColumn { name: name.into(), codec, value })
     }
 }
 

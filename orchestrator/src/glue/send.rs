@@ -6,6 +6,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_proto::ids::FunctionId;
+use rankwise_proto::schema::WorkerSchema;
 use rankwise_worker::registry::WorkerType;
 
 use crate::api::call::Call;
@@ -35,7 +36,8 @@ fn free_function(cluster: &Cluster, worker: &'static WorkerType) -> Receiver {
     Receiver::FreeFunction {
         job: cluster.job.clone(),
         schema: Arc::new(worker.identified()),
-        roles: worker.roles,
+        role: worker.roles[0].into(),
+        arguments: Arguments::none(),
     }
 }
 
@@ -47,15 +49,25 @@ pub fn spawn<'a>(
     arguments: Arguments,
 ) -> BoxFuture<'a, Result<Group, Error>> {
     async move {
-        if role.is_some() && worker.roles.len() > 1 {
-            let name = &worker.schema.name;
-            let problem =
-                format!("`{name}` has several roles, so `spawn_in` cannot choose for it; use `spawn`");
-            return Err(error(ErrorKind::Config, problem));
-        }
-        let roles = role.as_ref().map_or(worker.roles, std::slice::from_ref);
-        let guard = SpawnGuard::new(&cluster.job, Arc::new(worker.identified()), roles, arguments)?;
+        let guard = queue_constructors(cluster, worker.identified(), worker.roles, role, arguments)?;
         Ok(Group { spawn: guard.built().await? })
     }
     .boxed()
+}
+
+/// In `role` if one is given, and else in the worker's own.
+pub(super) fn queue_constructors(
+    cluster: &Cluster,
+    schema: WorkerSchema,
+    own_roles: &[&str],
+    role: Option<&str>,
+    arguments: Arguments,
+) -> Result<SpawnGuard, Error> {
+    if role.is_some() && own_roles.len() > 1 {
+        let name = &schema.name;
+        let problem = format!("`{name}` has several roles, so `spawn_in` cannot choose for it; use `spawn`");
+        return Err(error(ErrorKind::Config, problem));
+    }
+    let roles = role.as_ref().map_or(own_roles, std::slice::from_ref);
+    SpawnGuard::new(&cluster.job, Arc::new(schema), roles, arguments)
 }

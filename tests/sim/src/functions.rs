@@ -48,6 +48,7 @@ pub fn schema() -> WorkerSchema {
         module: "simulated".into(),
         name: "Worker".into(),
         occurrence: 0,
+        language: rankwise_proto::schema::Language::Rust,
         functions: functions.into(),
         snapshot_functions: Some(SnapshotFunctions { snapshot: SNAPSHOT, restore: RESTORE }),
     }

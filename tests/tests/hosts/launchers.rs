@@ -34,7 +34,7 @@ fn the_other_nodes_exit_with_node_zeros_status() {
     }
 }
 
-fn start_sshd(hosts: &Hosts, count: usize) -> Vec<Program> {
+pub fn start_sshd(hosts: &Hosts, count: usize) -> Vec<Program> {
     let key = hosts.folder().join("key");
     run(Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(&key));
     let start = |host| {
@@ -54,7 +54,7 @@ fn start_sshd(hosts: &Hosts, count: usize) -> Vec<Program> {
     (0..count).map(start).collect()
 }
 
-fn launch(hosts: &Hosts, flags: &[&str]) -> Program {
+pub fn launch(hosts: &Hosts, flags: &[&str]) -> Program {
     Program::start(&mut launch_command(hosts, flags))
 }
 

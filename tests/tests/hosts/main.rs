@@ -4,6 +4,7 @@ mod data;
 mod faults;
 mod launchers;
 mod networks;
+mod python;
 mod security;
 mod signals;
 mod standing;

@@ -43,7 +43,7 @@ impl Standing {
         }))
     }
 
-    fn await_nodes(&self, count: usize) {
+    pub fn await_nodes(&self, count: usize) {
         self.nodes[0].await_output("listening on h0:7600");
         eventually("all nodes have joined", || self.status()["nodes"].as_array().unwrap().len() == count);
     }

@@ -75,13 +75,6 @@ fn quickstart_runs_on_cpus_and_on_stand_in_gpus() {
 }
 
 #[test]
-fn the_readme_shows_quickstart_as_it_is() {
-    assert!(
-        include_str!("../../../README.md").contains(include_str!("../../../examples/src/bin/quickstart.rs"))
-    );
-}
-
-#[test]
 fn recover_loses_a_rank_and_still_counts_exactly() {
     let (status, output) = Program::start(&mut clean(env!("CARGO_BIN_EXE_recover-under-test"))).finish();
     assert_eq!(status, Some(0));

@@ -38,3 +38,19 @@ pub mod any_path {
         Ok(bytes.map(|bytes| OsString::from_vec(bytes).into()))
     }
 }
+
+/// For `#[serde(with)]`: an `OsString` as its bytes alone, with no name of a system.
+pub mod os_bytes {
+    use std::ffi::{OsStr, OsString};
+    use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+    use serde::{Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(text: &OsStr, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(text.as_bytes())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<OsString, D::Error> {
+        serde_bytes::deserialize(deserializer).map(OsString::from_vec)
+    }
+}

@@ -72,6 +72,9 @@ pub struct Report {
     pub notes: Vec<String>,
     /// See [`Error::last_output`].
     pub output: Vec<String>,
+    /// The exception of a Python worker, pickled.
+    #[serde(with = "serde_bytes")]
+    pub exception: Option<Box<[u8]>>,
 }
 
 impl Report {
@@ -87,6 +90,7 @@ impl Report {
             place: None,
             notes: vec![],
             output: vec![],
+            exception: None,
         }
     }
 

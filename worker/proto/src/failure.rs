@@ -16,6 +16,9 @@ pub struct Failure {
     pub message: String,
     /// The rank whose fault it is, where the one that failed only passes that on.
     pub origin: Option<Origin>,
+    /// See [`Report::exception`].
+    #[serde(with = "serde_bytes")]
+    pub exception: Option<Box<[u8]>>,
 }
 
 /// The rank that a failure goes back to.
@@ -33,7 +36,7 @@ impl Failure {
             message.truncate(message.floor_char_boundary(MAX_MESSAGE));
             message.push_str(" [cut]");
         }
-        Self { kind, message, origin: None }
+        Self { kind, message, origin: None, exception: None }
     }
 
     /// For an error of the framework's that ends a function. It keeps its kind and its rank.
@@ -45,6 +48,11 @@ impl Failure {
     /// For the error that a function returned, which `describe` puts into words.
     pub fn raised(describe: impl FnOnce() -> String) -> Self {
         let (text, inner) = first_shown_by(describe);
+        Self::raised_around(text, inner)
+    }
+
+    /// For a user's error with this `text`. If it goes back to an error of the framework's, that decides the blame.
+    pub fn raised_around(text: String, inner: Option<Error>) -> Self {
         let Some(inner) = inner.filter(|inner| inner.rank().is_some()) else {
             return Self::new(ErrorKind::Method, text);
         };
@@ -89,7 +97,7 @@ mod tests {
         let bare = Failure::raised(|| lost.to_string());
         assert_eq!(
             bare,
-            Failure { kind: ErrorKind::WorkerLost, message: "died".into(), origin: origin.clone() }
+            Failure { origin: origin.clone(), ..Failure::new(ErrorKind::WorkerLost, "died".into()) }
         );
         let wrapped = Failure::raised(|| format!("loading: {:?}", Some(&lost)));
         assert_eq!((wrapped.kind, wrapped.origin), (ErrorKind::WorkerLost, origin));

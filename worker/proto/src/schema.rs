@@ -9,6 +9,13 @@ use crate::ids::FunctionId;
 /// Borrowed where the macros wrote it, so that a schema can be a constant and a call copies no text.
 pub type Name = Cow<'static, str>;
 
+/// What a worker is written in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Language {
+    Rust,
+    Python,
+}
+
 /// A worker type, as both the driver and the ranks know it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerSchema {
@@ -18,6 +25,7 @@ pub struct WorkerSchema {
     pub name: Name,
     /// Which of that module's workers of that name it is. Only the bodies of functions can hold several.
     pub occurrence: usize,
+    pub language: Language,
     /// By [`FunctionId`].
     pub functions: Cow<'static, [FunctionSchema]>,
     pub snapshot_functions: Option<SnapshotFunctions>,
@@ -34,11 +42,17 @@ impl WorkerSchema {
     }
 
     pub fn constructor_name(&self) -> Name {
-        format!("{}::new", self.name).into()
+        match self.language {
+            Language::Rust => format!("{}::new", self.name).into(),
+            Language::Python => format!("{}.__init__", self.name).into(),
+        }
     }
 
     pub fn drop_name(&self) -> Name {
-        format!("{}::drop", self.name).into()
+        match self.language {
+            Language::Rust => format!("{}::drop", self.name).into(),
+            Language::Python => format!("{}.__del__", self.name).into(),
+        }
     }
 }
 
@@ -67,7 +81,7 @@ pub enum Targets {
 /// One function, with the options of its `#[function]`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FunctionSchema {
-    /// As `Worker::function`.
+    /// As `Worker::function`, or `Worker.function` in Python.
     pub name: Name,
     /// Absent for the worker's first role.
     pub role: Option<Name>,

@@ -72,6 +72,16 @@ impl Invocation {
         (codec.take)(&mut self.arguments).map_err(unreadable)
     }
 
+    /// For a caller that does not know beforehand how many arguments there are.
+    pub fn arguments(&mut self) -> &mut Decoder {
+        &mut self.arguments
+    }
+
+    /// Whether the caller wants this rank's result.
+    pub fn is_answer_wanted(&self) -> bool {
+        self.answer
+    }
+
     /// Runs an `async` function to its end, on this thread.
     pub fn block_on<T>(&self, function: impl Future<Output = T>) -> T {
         self.executor.block_on(function)

@@ -20,6 +20,7 @@ use super::objects::Objects;
 use super::{endpoint, panics};
 use crate::invocation::{Executor, WorkerLane};
 use crate::peers::Fabric;
+use crate::registry::FindType;
 use crate::scope::RankScope;
 use crate::{nccl, timeline};
 
@@ -27,7 +28,7 @@ use crate::{nccl, timeline};
 ///
 /// # Errors
 /// When the process cannot set itself up, or its lane is damaged.
-pub fn serve(identity: Identity, lane: LaneEnd, agent: UnixStream) -> io::Result<()> {
+pub fn serve(identity: Identity, lane: LaneEnd, agent: UnixStream, find_type: FindType) -> io::Result<()> {
     // Descendants whose parents exit stay under this process, so whatever is orphaned onto the agent
     // belongs to a worker that has ended.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
@@ -52,6 +53,7 @@ pub fn serve(identity: Identity, lane: LaneEnd, agent: UnixStream) -> io::Result
     let signals = {
         let _entered = control.enter();
         UnhandledSignals::listen(signals::ENDING.into_iter().chain(signals::OF_THE_PROGRAM))?
+            .but_for_the_parent()
     };
     control.spawn(endpoint.run(agent, signals));
 
@@ -68,7 +70,7 @@ pub fn serve(identity: Identity, lane: LaneEnd, agent: UnixStream) -> io::Result
             runtime: runtime.handle().clone(),
             local: tokio::task::LocalSet::new(),
         });
-        let mut objects = Objects::new(rank, executor.clone());
+        let mut objects = Objects::new(rank, executor.clone(), find_type);
         answer_calls(&executor, &mut objects).map(|()| executor.fabric.leave_calls())
     };
     nccl::shut_down();

@@ -1,5 +1,6 @@
 //! The user's objects in one worker process. Whatever their code does, short of ending the process, there is a reply.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -22,14 +23,14 @@ use crate::context::Context;
 use crate::invocation::{Executor, Invocation};
 use crate::nccl::{self, RunningCall};
 use crate::peers::Fabric;
-use crate::registry::{self, Object, RANKWISE_WORKER_TYPES, WorkerType};
+use crate::registry::{FindType, Object};
 use crate::scope::{CallScope, DROPPING, ObjectScope, RankScope};
 use crate::timeline;
 
 struct Built {
     /// Only concurrent calls have clones.
     object: Rc<dyn Object>,
-    worker: &'static WorkerType,
+    schema: Cow<'static, WorkerSchema>,
     scope: Arc<ObjectScope>,
 }
 
@@ -94,16 +95,17 @@ fn missing() -> Failure {
 pub(super) struct Objects {
     rank: Arc<RankScope>,
     executor: Rc<Executor>,
+    find_type: FindType,
     built: BTreeMap<ObjectId, Built>,
 }
 
 impl Objects {
-    pub fn new(rank: Arc<RankScope>, executor: Rc<Executor>) -> Self {
-        Self { rank, executor, built: BTreeMap::new() }
+    pub fn new(rank: Arc<RankScope>, executor: Rc<Executor>, find_type: FindType) -> Self {
+        Self { rank, executor, find_type, built: BTreeMap::new() }
     }
 
     fn begin(&self, request: &Request) -> Running {
-        let schema = self.built.get(&request.object).map(|built| &built.worker.schema);
+        let schema = self.built.get(&request.object).map(|built| &*built.schema);
         let name = match &request.action {
             Action::Create { schema, .. } => Some(schema.constructor_name()),
             Action::Invoke(id) | Action::InvokeConcurrently(id) => {
@@ -191,7 +193,7 @@ impl Objects {
         roles: &[String],
         arguments: Payload,
     ) -> Result<Payload, Failure> {
-        let worker = registry::find(&RANKWISE_WORKER_TYPES, schema)?;
+        let (schema, construct) = (self.find_type)(schema)?;
         let object = request.object;
         let scope = Arc::new(ObjectScope {
             rank: self.rank.clone(),
@@ -204,13 +206,13 @@ impl Objects {
             arguments,
             CallScope::new(scope.clone(), None, request.collective_scope),
         );
-        let made = guard(|| (worker.construct)(&mut call)).map_err(|mut failure| {
+        let made = guard(|| construct(&mut call)).map_err(|mut failure| {
             scope.dropped.store(true, Ordering::Relaxed);
             self.executor.fabric.end(Sequence::Object(object), Some(&mut failure));
             nccl::release(Sequence::Object(object));
             failure
         })?;
-        self.built.insert(object, Built { object: made.into(), worker, scope });
+        self.built.insert(object, Built { object: made.into(), schema, scope });
         timeline::trace_unless_the_user_does();
         Ok(Payload::default())
     }

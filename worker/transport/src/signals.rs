@@ -4,7 +4,7 @@
 use std::ffi::{c_int, c_void};
 use std::io;
 use std::os::fd::IntoRawFd;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
@@ -19,6 +19,7 @@ pub const OF_THE_PROGRAM: [c_int; 3] = [libc::SIGQUIT, libc::SIGUSR1, libc::SIGU
 static CAUGHT: AtomicI32 = AtomicI32::new(-1);
 /// The process that listens. A forked child inherits the handler, and nothing that would read the pipe.
 static LISTENER: AtomicI32 = AtomicI32::new(0);
+static IS_ENDED_BY_PARENT: AtomicBool = AtomicBool::new(false);
 
 fn handler_of(number: c_int) -> libc::sighandler_t {
     // SAFETY: all zeroes is a valid `sigaction`, and with a null new action the call only writes to it.
@@ -46,8 +47,9 @@ extern "C" fn on_signal(number: c_int, info: *mut libc::siginfo_t, _: *mut c_voi
     // SAFETY: the kernel passes a valid `info`, and each of these calls is allowed in a handler.
     unsafe {
         let errno = *libc::__errno_location();
-        // An agent sends it only when the grace is over.
-        let is_forced = number == libc::SIGTERM && (*info).si_pid() == libc::getppid();
+        let is_forced = number == libc::SIGTERM
+            && IS_ENDED_BY_PARENT.load(Ordering::Relaxed)
+            && (*info).si_pid() == libc::getppid();
         if is_forced || libc::getpid() != LISTENER.load(Ordering::Relaxed) {
             libc::signal(number, libc::SIG_DFL);
             libc::raise(number);
@@ -58,7 +60,7 @@ extern "C" fn on_signal(number: c_int, info: *mut libc::siginfo_t, _: *mut c_voi
     }
 }
 
-/// A process has at most one. SIGTERM from the process's parent still ends it.
+/// A process has at most one.
 pub struct UnhandledSignals(Receiver);
 
 impl UnhandledSignals {
@@ -80,6 +82,13 @@ impl UnhandledSignals {
             }
         }
         Ok(Self(receiver))
+    }
+
+    /// Lets SIGTERM from the parent end this process all the same. An agent sends it only when the grace is over.
+    #[must_use]
+    pub fn but_for_the_parent(self) -> Self {
+        IS_ENDED_BY_PARENT.store(true, Ordering::SeqCst);
+        self
     }
 
     /// The next signal's number. Safe to cancel.

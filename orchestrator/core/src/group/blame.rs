@@ -70,6 +70,7 @@ pub(super) fn failed<P>(call: &PendingCall<P>, group: &str) -> Option<Report> {
     let all = distinct(&call.replies.failures);
     let ((failure, ranks), others) = all.split_first()?;
     let mut report = Report::new(failure.kind, &failure.message).on_rank(ranks[0]);
+    report.exception.clone_from(&failure.exception);
     let mut listed = list_of("rank", ranks.iter().copied());
     if let Some(origin) = &failure.origin {
         let other_group = origin.group.as_ref().filter(|other| *other != group);

@@ -49,6 +49,7 @@ pub fn blueprint() -> Blueprint<u32> {
         module: "tests".into(),
         name: "W".into(),
         occurrence: 0,
+        language: rankwise_proto::schema::Language::Rust,
         functions: ["W::f", "W::save", "W::load"].map(FunctionSchema::plain).to_vec().into(),
         snapshot_functions: Some(SnapshotFunctions { snapshot: FunctionId(1), restore: FunctionId(2) }),
     };

@@ -1,7 +1,6 @@
 //! Finds out what a new connection to the agent is for.
 
 use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use ractor::ActorRef;
@@ -17,7 +16,7 @@ use super::actor::{Message, NewJob};
 use super::disk::Disk;
 use super::log_files::RunFolder;
 use super::relay;
-use crate::os::role::OWN_EXECUTABLE;
+use crate::os::role::executable_of;
 use crate::programs::Cache;
 
 /// A failure here concerns one connection, whose other end will report it.
@@ -46,7 +45,7 @@ pub(super) async fn accept(mut connection: Connection, agent: ActorRef<Message>)
 async fn open_job(mut connection: Connection, spec: JobSpec, agent: &ActorRef<Message>) -> io::Result<()> {
     let disk = Arc::new(Disk::default());
     let executable = match &spec.program {
-        None => Ok((PathBuf::from(OWN_EXECUTABLE), None)),
+        None => Ok((executable_of(&spec.entry).to_owned(), None)),
         Some(program) => {
             let program = program.clone();
             let pinned = disk.run(move || Cache::of_this_user().pin(&program)).await;

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::Child;
 use std::sync::Arc;
 
@@ -39,7 +40,18 @@ pub(super) struct Worker {
     watch: Option<Task>,
 }
 
-fn why_it_cannot_run(cause: &io::Error) -> String {
+fn executable<'a>(context: &'a JobContext, launch: &'a LaunchSpec) -> &'a Path {
+    let chosen = launch.python.as_ref().filter(|_| context.spec.entry.interpreter().is_some());
+    chosen.map_or(&context.executable, Path::new)
+}
+
+fn why_it_cannot_run(context: &JobContext, launch: &LaunchSpec, cause: &io::Error) -> String {
+    if context.spec.entry.interpreter().is_some() && Shortage::of(cause).is_none() {
+        let python = executable(context, launch).display();
+        return format!(
+            "could not be started: {python}: {cause}; set the group's `python` to an interpreter on that node"
+        );
+    }
     let advice = match cause.raw_os_error() {
         Some(libc::ENOENT) => {
             "; the node lacks the program's dynamic loader, so build the program for this system"
@@ -69,7 +81,7 @@ impl Worker {
                 .map_err(|cause| format!("could not be started: {}", limits::explained(&cause))),
             None => Self::spawn(context, launch, setup, tell)
                 .map(|(worker, lane)| (worker, Some(lane)))
-                .map_err(|cause| why_it_cannot_run(&cause)),
+                .map_err(|cause| why_it_cannot_run(context, launch, &cause)),
         }
     }
 
@@ -143,7 +155,7 @@ impl Worker {
         let group = &launch.group;
         let (mut command, socket) = role_command(
             &context.spec.entry,
-            &context.executable,
+            executable(context, launch),
             Role::Worker,
             &format!("{} {rank}", group.name),
         )?;

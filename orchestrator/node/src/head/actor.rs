@@ -20,6 +20,8 @@ use rankwise_transport::random::random_u64;
 use rankwise_transport::runtime::{Task, spawn_supervised};
 use tokio::sync::{oneshot, watch};
 
+use crate::os::role::own_interpreter;
+
 /// How long a status waits for each driver, which in turn waits for its nodes and ranks.
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -314,10 +316,11 @@ impl Head {
                 )
             }
             (HeadMode::Job(ours), Some(theirs)) if !ours.program.is_same_build(&theirs.program) => {
-                format!(
-                    "it runs {}, and node 0 runs {}; copy one executable to every machine",
-                    theirs.program, ours.program
-                )
+                let fix = match own_interpreter() {
+                    Some(_) => "install the same versions on every machine",
+                    None => "copy one executable to every machine",
+                };
+                format!("it runs {}, and node 0 runs {}; {fix}", theirs.program, ours.program)
             }
             (HeadMode::Job(ours), Some(theirs))
                 if ours.nnodes != theirs.nnodes || theirs.node_rank >= ours.nnodes =>

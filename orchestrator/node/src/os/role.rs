@@ -2,6 +2,8 @@
 //!
 //! The role is the process's first argument, its name. Unlike a variable, that is not inherited, so a
 //! program that a worker starts is a program of its own. Instructions follow on the standard input.
+//!
+//! Python finds its environment from that argument, so there the role is in the code that it is told to run.
 
 use std::ffi::OsStr;
 use std::io::{self};
@@ -13,7 +15,8 @@ use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
 use rankwise_proto::error::{Error, ErrorKind, error};
-use rankwise_proto::program::EntryPoint;
+use rankwise_proto::program::{EntryPoint, Interpreter};
+use rankwise_proto::version::Version;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -40,10 +43,11 @@ impl Role {
     }
 
     pub fn of_this_process() -> Option<Self> {
-        let title = std::env::args_os().next()?.into_string().ok()?;
-        [Self::Keeper, Self::Agent, Self::Worker]
-            .into_iter()
-            .find(|role| title.split(' ').next() == Some(role.name()))
+        Self::named(std::env::args_os().next()?.to_str()?.split(' ').next()?)
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::Keeper, Self::Agent, Self::Worker].into_iter().find(|role| role.name() == name)
     }
 }
 
@@ -52,9 +56,23 @@ static ENTRY: OnceLock<EntryPoint> = OnceLock::new();
 /// Works even after the file is rebuilt or deleted.
 pub const OWN_EXECUTABLE: &str = "/proc/self/exe";
 
-/// The file name of this executable, for titles and messages.
+/// The Python that this process runs in.
+pub fn own_interpreter() -> Option<&'static Interpreter> {
+    ENTRY.get()?.interpreter()
+}
+
+/// What runs `entry` on this machine, unless that is a program from elsewhere.
+pub fn executable_of(entry: &EntryPoint) -> &Path {
+    entry.interpreter().map_or(Path::new(OWN_EXECUTABLE), |interpreter| Path::new(&interpreter.executable))
+}
+
+/// The file name of this executable or script, for titles and messages.
 pub fn program_name() -> String {
-    let path = std::env::current_exe().unwrap_or_else(|_| PathBuf::from("rankwise"));
+    let path = match own_interpreter() {
+        Some(interpreter) => interpreter.args.first().map(PathBuf::from),
+        None => std::env::current_exe().ok(),
+    };
+    let path = path.unwrap_or_default();
     path.file_name().unwrap_or(OsStr::new("rankwise")).to_string_lossy().into_owned()
 }
 
@@ -62,6 +80,29 @@ pub fn own_entry() -> Result<&'static EntryPoint, Error> {
     let fix = "this program cannot start workers, because it never called `rankwise::init()`; mark `main` with \
                `#[rankwise::main]` or a test with `#[rankwise::test]`, or call `rankwise::init()` first in `main`";
     ENTRY.get().ok_or_else(|| error(ErrorKind::Config, fix))
+}
+
+/// `python` is the driver's own interpreter, or one that is to have a copy of the package.
+fn python_command(driver: &Interpreter, python: &OsStr, role: Role, title: &str) -> Command {
+    let mut command = Command::new(python);
+    // `-X` takes any text, and `ps` shows it.
+    command.args(["-X", title, "-P"]);
+    if role == Role::Worker {
+        let folder = Path::new(&driver.package).parent().filter(|_| python == driver.executable);
+        command.args(["-u", "-c", include_str!("boot_worker.py"), &driver.version]);
+        command.arg(Version::ours().to_string()).arg(folder.unwrap_or(Path::new("")));
+    } else {
+        // These need only the extension, and start sooner without the rest.
+        let code =
+            "import sys; sys.path.insert(0, sys.argv[1]); import _native; _native.run_daemon(*sys.argv[1:])";
+        command
+            .args(["-S", "-c", code])
+            .arg(&driver.package)
+            .arg(python)
+            .arg(role.name())
+            .arg(program_name());
+    }
+    command
 }
 
 /// A command for `role`, and the socket on which it expects its instructions.
@@ -72,8 +113,12 @@ pub fn role_command(
     label: &str,
 ) -> io::Result<(Command, UnixStream)> {
     let (ours, theirs) = UnixStream::pair()?;
+    let title = format!("{} {label}", role.name());
     let mut command = Command::new(executable);
-    command.arg0(format!("{} {label}", role.name()));
+    match entry.interpreter() {
+        Some(driver) => command = python_command(driver, executable.as_os_str(), role, &title),
+        None => _ = command.arg0(title),
+    }
     // The leader of a process group could not start a session, as the others do.
     if role == Role::Worker {
         command.process_group(0);

@@ -7,6 +7,7 @@ use std::str::FromStr;
 
 use rankwise_node::agent::{Script, StreamSelection};
 use rankwise_node::os::env::variable;
+use rankwise_node::os::role::own_interpreter;
 use rankwise_proto::address::HostPort;
 use rankwise_proto::resources::{Inventory, MAX_RANKS};
 
@@ -156,9 +157,10 @@ fn python() -> OsString {
         std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
             .any(|folder| folder.join(name).is_file())
     };
-    variable("PYTHON_EXEC")
-        .unwrap_or_else(|| ["python3", "python"].into_iter().find(is_there).unwrap_or("python3").to_owned())
-        .into()
+    // The command from the Python package runs scripts in its own environment, as torchrun does.
+    let own = || own_interpreter().map(|interpreter| interpreter.executable.clone());
+    let on_path = || ["python3", "python"].into_iter().find(is_there).unwrap_or("python3").into();
+    variable("PYTHON_EXEC").map(OsString::from).or_else(own).unwrap_or_else(on_path)
 }
 
 impl Options {

@@ -24,6 +24,7 @@ const KEYS: &[&str] = &[
     "max_restarts",
     "restart",
     "env",
+    "python",
 ];
 
 /// A group, and where its keys stand.
@@ -70,6 +71,7 @@ pub fn read<'a>(group: &MapEntry<'a>) -> Result<Group<'a>, Mistake> {
             "max_restarts" => spec.max_restarts = value::count(entry, 0)?,
             "restart" => spec.restart = value::word(entry)?,
             "env" => spec.env = value::variables(entry)?,
+            "python" => spec.python = Some(interpreter(entry)?),
             _ => {}
         }
     }
@@ -100,6 +102,12 @@ fn roles(entry: &MapEntry<'_>) -> Result<Roles, Mistake> {
         return Err(entry.value.mistake("`workers` names no role", "name one, like `workers: [default]`"));
     }
     Ok(Roles::Listed(roles))
+}
+
+fn interpreter(entry: &MapEntry<'_>) -> Result<String, Mistake> {
+    let path = Some(value::text(entry)?).filter(|path| !path.is_empty());
+    path.map(str::to_owned)
+        .ok_or_else(|| value::invalid(entry, "write an interpreter's path, like `/opt/venv/bin/python`"))
 }
 
 fn mesh(entry: &MapEntry<'_>) -> Result<Vec<(String, usize)>, Mistake> {

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rankwise_core::placement::environment;
+use rankwise_node::os::role::own_interpreter;
 use rankwise_proto::env_names::{MASTER_ADDR, MASTER_PORT};
 use rankwise_proto::ids::LaunchId;
 use rankwise_proto::messages::agent::LaunchSpec;
@@ -31,7 +32,7 @@ pub(super) fn launch_specs(
         restart_count: launches[0].restart_count,
         seed: settings.seed,
         max_message: settings.max_message,
-        driver_args: own_args(),
+        driver_args: own_interpreter().map_or_else(own_args, |interpreter| interpreter.args.clone()),
         launch: id,
         mesh: group.mesh.clone(),
         straggler_warning: settings.straggler_warning,
@@ -61,7 +62,7 @@ pub(super) fn launch_specs(
         let node = &launch.agent.contact;
         let neighbours = ranks_by_node.get(&node.id).copied().unwrap_or(1);
         let threads = environment::thread_count(group, &node.inventory, neighbours);
-        specs.push(LaunchSpec { group: identity.clone(), ranks, threads });
+        specs.push(LaunchSpec { group: identity.clone(), ranks, threads, python: group.python.clone() });
     }
     specs
 }

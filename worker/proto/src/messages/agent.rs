@@ -71,6 +71,8 @@ pub struct LaunchSpec {
     pub group: GroupIdentity,
     pub ranks: Vec<RankSetup>,
     pub threads: u64,
+    /// The group's `python`.
+    pub python: Option<String>,
 }
 
 /// What /proc says of a rank's process.

@@ -181,6 +181,8 @@ pub struct GroupSpec {
     pub max_restarts: usize,
     pub restart: Restart,
     pub env: Variables,
+    /// The interpreter of its Python workers, if that is not the driver's.
+    pub python: Option<String>,
 }
 
 impl GroupSpec {
@@ -193,6 +195,7 @@ impl GroupSpec {
             max_restarts: 0,
             restart: Restart::Group,
             env: Variables::new(),
+            python: None,
         }
     }
 

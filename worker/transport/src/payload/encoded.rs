@@ -56,6 +56,7 @@ impl Payload {
     }
 
     /// The size that counts against `max_message`.
+    #[inline]
     pub fn size(&self) -> u64 {
         self.inline.len() as u64
             + self.blocks().iter().map(|block| block.len() as u64 + BLOCK_OVERHEAD).sum::<u64>()
@@ -89,11 +90,13 @@ impl Payload {
         self.blocks().first().map_or(&self.inline, |block| block)
     }
 
+    #[inline]
     pub fn blocks(&self) -> &[Block] {
         self.attachments.as_ref().map_or(&[], |attachments| &attachments.blocks)
     }
 
     /// What keeps the values that it refers to alive. Handles do not travel; headers carry references in their place.
+    #[inline]
     pub fn handles(&self) -> impl Iterator<Item = &AnyHandle> {
         self.attachments.iter().flat_map(|attachments| attachments.handles.values())
     }
@@ -165,7 +168,21 @@ impl Encoder {
         let start = self.begin_value();
         let (written, attachments) = attachments::with(None, || write_value(value, &mut self.bytes));
         written?;
-        self.end_message_pack(start, attachments)
+        self.end_value(Encoding::MessagePack, start, attachments)
+    }
+
+    /// Appends a Python value. `write` appends its bytes, and may make [`attachments`].
+    ///
+    /// # Errors
+    /// When `write` fails.
+    pub fn put_pickle(
+        &mut self,
+        write: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
+    ) -> Result<(), CodecError> {
+        let start = self.begin_value();
+        let (written, attachments) = attachments::with(None, || write(&mut self.bytes));
+        written?;
+        self.end_value(Encoding::Pickle, start, attachments)
     }
 
     /// Appends to each encoder the next so many items of a `Vec` of numbers, which saves cutting it first.
@@ -212,14 +229,15 @@ impl Encoder {
         Ok(())
     }
 
-    /// Ends the MessagePack that has been written behind the lead at `start`.
-    fn end_message_pack(
+    /// Ends the value that has been written behind the lead at `start`.
+    fn end_value(
         &mut self,
+        encoding: Encoding,
         start: usize,
         mut attachments: MaybeAttachments,
     ) -> Result<(), CodecError> {
         let encoded = &self.bytes[start + Lead::LEN..];
-        let mut lead = Lead { encoding: Encoding::MessagePack, inline_len: Some(encoded.len()), blocks: 0 };
+        let mut lead = Lead { encoding, inline_len: Some(encoded.len()), blocks: 0 };
         if encoded.len() >= SHARED_FROM {
             attachments
                 .get_or_insert_default()
@@ -268,6 +286,7 @@ pub struct Decoder {
 
 impl Decoder {
     /// Starts at the first value.
+    #[inline]
     pub fn new(payload: Payload) -> Self {
         Self { payload, bytes_read: 0, blocks_read: 0 }
     }
@@ -280,19 +299,54 @@ impl Decoder {
         let (lead, bytes, blocks) = self.peek()?;
         let value = match lead.encoding {
             Encoding::Numbers(kind) => Numbers { kind, bytes }.read(),
-            Encoding::MessagePack => {
-                let attachments = self.payload.attachments.as_ref().map(|attachments| {
-                    Box::new(Attachments { blocks: blocks.to_vec(), handles: attachments.handles.clone() })
-                });
-                attachments::with(attachments, || decode_value(bytes)).0
-            }
+            Encoding::MessagePack => attachments::with(self.attachments(blocks), || decode_value(bytes)).0,
+            Encoding::Pickle => Err(CodecError::new("it is a pickle, which only Python can read")),
         };
+        self.pass(lead);
+        value
+    }
+
+    /// Whether there is a next value, and it is one of Python's.
+    pub fn is_at_pickle(&self) -> bool {
+        !self.is_at_end() && self.peek().is_ok_and(|(lead, ..)| lead.encoding == Encoding::Pickle)
+    }
+
+    pub fn is_at_end(&self) -> bool {
+        self.bytes_read >= self.payload.inline.len()
+    }
+
+    /// What `read` makes of the bytes that [`Encoder::put_pickle`] wrote. It can look up their [`attachments`].
+    ///
+    /// # Errors
+    /// When the next value is no pickle, or `read` fails.
+    pub fn take_pickle<T>(
+        &mut self,
+        read: impl FnOnce(&[u8]) -> Result<T, CodecError>,
+    ) -> Result<T, CodecError> {
+        let (lead, bytes, blocks) = self.peek()?;
+        let value = match lead.encoding {
+            Encoding::Pickle => attachments::with(self.attachments(blocks), || read(bytes)).0,
+            other => Err(CodecError::new(format_args!("it is {other}, and no pickle"))),
+        };
+        self.pass(lead);
+        value
+    }
+
+    /// Of the value that has these blocks.
+    #[inline]
+    fn attachments(&self, blocks: &[Block]) -> MaybeAttachments {
+        let all = self.payload.attachments.as_ref()?;
+        Some(Box::new(Attachments { blocks: blocks.to_vec(), handles: all.handles.clone() }))
+    }
+
+    /// Moves on from the value with this lead.
+    #[inline]
+    fn pass(&mut self, lead: Lead) {
         self.bytes_read += Lead::LEN + lead.inline_len.unwrap_or(0);
         self.blocks_read += lead.blocks as usize;
-        if self.bytes_read == self.payload.inline.len() {
+        if self.is_at_end() {
             self.payload = Payload::default();
         }
-        value
     }
 
     /// The next value's lead, bytes and blocks.

@@ -6,7 +6,7 @@
 pub struct CodecError(String);
 
 impl CodecError {
-    pub(super) fn new(cause: impl std::fmt::Display) -> Self {
+    pub fn new(cause: impl std::fmt::Display) -> Self {
         Self(cause.to_string())
     }
 }

@@ -10,12 +10,15 @@ use super::error::CodecError;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Encoding {
     MessagePack,
+    /// Python's, behind a table of its buffers.
+    Pickle,
     /// One after another, as they lie in memory.
     Numbers(ElementKind),
 }
 
-/// 0 is never valid. The bytes up to `FIRST_NUMBERS` are for other formats, such as pickle.
+/// 0 is never valid. The bytes up to `FIRST_NUMBERS` are for other formats.
 const MESSAGE_PACK: u8 = 1;
+const PICKLE: u8 = 2;
 const FIRST_NUMBERS: u8 = 16;
 
 impl Encoding {
@@ -23,16 +26,21 @@ impl Encoding {
     fn to_byte(self) -> u8 {
         match self {
             Self::MessagePack => MESSAGE_PACK,
+            Self::Pickle => PICKLE,
             Self::Numbers(kind) => FIRST_NUMBERS + kind as u8,
         }
     }
 
     #[inline]
     fn from_byte(byte: u8) -> Option<Self> {
-        if byte == MESSAGE_PACK {
-            return Some(Self::MessagePack);
+        match byte {
+            MESSAGE_PACK => Some(Self::MessagePack),
+            PICKLE => Some(Self::Pickle),
+            _ => ElementKind::ALL
+                .get(usize::from(byte.checked_sub(FIRST_NUMBERS)?))
+                .copied()
+                .map(Self::Numbers),
         }
-        ElementKind::ALL.get(usize::from(byte.checked_sub(FIRST_NUMBERS)?)).copied().map(Self::Numbers)
     }
 }
 
@@ -40,6 +48,7 @@ impl fmt::Display for Encoding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::MessagePack => f.write_str("MessagePack"),
+            Self::Pickle => f.write_str("a pickle"),
             Self::Numbers(kind) => write!(f, "a `Vec` of {kind}"),
         }
     }

@@ -28,6 +28,14 @@ struct Segment {
     id: u64,
     file: OwnedFd,
     map: MmapRaw,
+    /// A copy-on-write mapping that nobody uses and that has no written page.
+    spare_private: Mutex<Option<MmapRaw>>,
+}
+
+impl Segment {
+    fn new(id: u64, map: MmapRaw, file: OwnedFd) -> Self {
+        Self { id, file, map, spare_private: Mutex::new(None) }
+    }
 }
 
 static LEASES: AtomicUsize = AtomicUsize::new(0);
@@ -52,6 +60,20 @@ impl SegmentLease {
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: the file is sealed against shrinking, and its maker leaves it alone while the lease is open.
         unsafe { std::slice::from_raw_parts(self.segment.map.as_ptr(), self.segment.map.len()) }
+    }
+
+    /// A copy-on-write mapping of the whole segment.
+    pub(super) fn map_privately(&self) -> io::Result<MmapRaw> {
+        match self.segment.spare_private.lock().take() {
+            Some(spare) => Ok(spare),
+            // SAFETY: the file is sealed against shrinking, and the mapping is only handed on as a raw one.
+            None => unsafe { MmapOptions::new().map_copy(&self.segment.file) }.map(MmapRaw::from),
+        }
+    }
+
+    /// Keeps a mapping of [`Self::map_privately`] for the segment's next use. It must have no written page.
+    pub(super) fn keep_private(&self, map: MmapRaw) {
+        *self.segment.spare_private.lock() = Some(map);
     }
 }
 
@@ -177,7 +199,7 @@ fn create(len: usize) -> io::Result<Segment> {
     // Every page now, so that a shortage is an error here and never a SIGBUS later.
     rustix::io::retry_on_intr(|| rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
-    Ok(Segment { id: random::random_u64()?, map: MmapOptions::new().populate().map_raw(&file)?, file })
+    Ok(Segment::new(random::random_u64()?, MmapOptions::new().populate().map_raw(&file)?, file))
 }
 
 /// A segment of at least `len` bytes, unless memory or descriptors are short.
@@ -225,7 +247,7 @@ pub fn adopt(id: u64, [file, lease]: [OwnedFd; 2], is_kept: bool) -> io::Result<
         None if !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) => {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        None => Arc::new(Segment { id, map: MmapOptions::new().map_raw_read_only(&file)?, file }),
+        None => Arc::new(Segment::new(id, MmapOptions::new().map_raw_read_only(&file)?, file)),
     };
     if is_kept {
         pool.foreign.push((segment.clone(), Instant::now()));

@@ -1,0 +1,113 @@
+//! What the Python extension needs beyond the public API: workers that are known only at run time, and a process that
+//! belongs to an interpreter. None of it is stable.
+#![allow(missing_docs, clippy::missing_errors_doc)]
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+use rankwise_node::console::Console;
+use rankwise_node::os::role::Role;
+use rankwise_proto::error::Error;
+use rankwise_proto::ids::FunctionId;
+use rankwise_proto::schema::WorkerSchema;
+use rankwise_worker::registry::FindType;
+use rankwise_worker::remote::Piece;
+
+use super::send::queue_constructors;
+use super::untyped_call::UntypedCall;
+use crate::api::cluster::{self, Boxed, Cluster, in_background};
+use crate::api::group::Group;
+use crate::api::remote::Remote;
+use crate::batch::arguments::Arguments;
+use crate::boot;
+use crate::config::Config;
+use crate::driver::raw_call::{RawCall, Receiver};
+
+pub use super::probe::Cut;
+pub use super::untyped_call::{Item, Items, Options, Replies, UntypedCall as Call};
+pub use crate::batch::arguments::{Column, Unsendable};
+pub use crate::batch::collect::{Answers, Averageable, Collected};
+#[cfg(feature = "cli")]
+pub use crate::cli::run_command;
+
+/// Gives the process's exit status.
+pub fn serve_as(role: Role, find_type: FindType) -> i32 {
+    boot::serve_as(role, find_type)
+}
+
+/// On a further node of one job on many machines, serves node 0 to its end, and gives its status.
+pub fn serve_unless_node_0() -> Result<Option<i32>, Error> {
+    boot::serve_unless_node_0()
+}
+
+pub fn start(config: Config, console: Console) -> Boxed<Cluster> {
+    cluster::start(config, Some(console)).map(|job| Ok(Cluster { job: job? })).boxed()
+}
+
+/// Adds the groups of a config's text.
+pub fn add_groups(cluster: &Cluster, text: String) -> Boxed<()> {
+    let job = cluster.job.clone();
+    in_background(async move { job.add_groups(|existing| Config::groups_added_to(&text, existing)).await })
+}
+
+pub fn remove_group(cluster: &Cluster, name: String) -> Boxed<()> {
+    cluster::remove_group(cluster.job.clone(), name)
+}
+
+/// Waits until all that the ranks have printed so far is shown.
+pub fn show_output(cluster: &Cluster) -> Boxed<()> {
+    let job = cluster.job.clone();
+    in_background(async move {
+        job.show_output().await;
+        Ok(())
+    })
+}
+
+/// Skips what is left of a shutdown's grace.
+pub fn hurry(cluster: &Cluster) {
+    cluster.job.hurry();
+}
+
+/// Encodes the arguments now. It is built in `role` if one is given, and else in its own.
+pub fn spawn(
+    cluster: &Cluster,
+    schema: WorkerSchema,
+    own_roles: &[&str],
+    role: Option<&str>,
+    arguments: Arguments,
+) -> Result<Boxed<Group>, Error> {
+    let guard = queue_constructors(cluster, schema, own_roles, role, arguments)?;
+    Ok(async { Ok(Group { spawn: guard.built().await? }) }.boxed())
+}
+
+/// Encodes the arguments and sends the call, now.
+pub fn call(group: &Group, function: FunctionId, arguments: Arguments, options: Options) -> UntypedCall {
+    let console = group.spawn.console().clone();
+    UntypedCall::send(
+        RawCall::new(Receiver::Object(group.spawn.clone()), function, arguments),
+        options,
+        console,
+    )
+}
+
+/// As [`call`], for a free function. Its object's constructor gets `definition`.
+pub fn launch(
+    cluster: &Cluster,
+    (schema, role, definition): (WorkerSchema, String, Arguments),
+    arguments: Arguments,
+    options: Options,
+) -> UntypedCall {
+    let job = cluster.job.clone();
+    let console = job.services().console.clone();
+    let receiver =
+        Receiver::FreeFunction { job, schema: Arc::new(schema), role: role.into(), arguments: definition };
+    UntypedCall::send(RawCall::new(receiver, FunctionId(0), arguments), options, console)
+}
+
+pub fn remote_of<T>(piece: Piece) -> Remote<T> {
+    Remote::of(vec![piece])
+}
+
+pub fn pieces_of<T>(remote: &Remote<T>) -> &[Piece] {
+    &remote.pieces
+}

@@ -1,0 +1,127 @@
+//! A call whose caller decodes and joins the payloads itself.
+#![allow(missing_docs)]
+
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use rankwise_node::console::Console;
+use rankwise_proto::error::{Error, ErrorKind};
+use rankwise_transport::payload::{CodecError, Payload};
+use rankwise_transport::runtime::DATA;
+
+use crate::api::reading::{unjoinable, unreadable};
+use crate::driver::raw_call::{RawCall, RawStream};
+use crate::driver::sent_call::{CallOptions, Callee, Progress, SentCall};
+
+/// As the methods of [`Call`](crate::Call) set them.
+pub struct Options {
+    pub timeout: Option<Duration>,
+    pub rank: Option<usize>,
+    pub progress: Option<Progress>,
+}
+
+/// Dropping it cancels the call.
+pub struct UntypedCall {
+    raw: RawCall,
+    console: Console,
+}
+
+impl UntypedCall {
+    pub(super) fn send(
+        mut raw: RawCall,
+        Options { timeout, rank, progress }: Options,
+        console: Console,
+    ) -> Self {
+        raw.options = CallOptions { progress, timeout, rank };
+        raw.send_if_unsent();
+        Self { raw, console }
+    }
+
+    /// The error for which it was not sent at all.
+    pub fn refusal(&mut self) -> Option<Error> {
+        if self.raw.is_sent() {
+            return None;
+        }
+        match self.raw.poll_answered(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(answered) => answered.err(),
+            Poll::Pending => None,
+        }
+    }
+
+    /// Waits until it has room in its group's window, or has failed.
+    pub fn poll_admitted(&mut self, cx: &Context<'_>) -> Poll<()> {
+        self.raw.poll_admitted(cx)
+    }
+
+    /// Waits for all results, or for a stream until it is open.
+    pub fn poll_answered(&mut self, cx: &mut Context<'_>) -> Poll<Result<Replies, Error>> {
+        self.raw.poll_answered(cx).map_ok(Replies)
+    }
+
+    /// Lets it run to its end with nobody waiting. A failure becomes a warning.
+    pub fn detach(mut self) {
+        let Ok(data) = DATA.handle() else { return };
+        data.spawn(async move {
+            if let Err(error) = std::future::poll_fn(|cx| self.raw.poll_answered(cx)).await
+                && error.kind() != ErrorKind::Stopped
+            {
+                self.console.warn(format_args!("a call failed, and nobody asked for its result: {error}"));
+            }
+        });
+    }
+}
+
+/// A call that has been answered.
+pub struct Replies(Box<SentCall>);
+
+impl Replies {
+    /// Each with its rank, in the order of the parts.
+    pub fn take_results(&mut self) -> impl Iterator<Item = (usize, Payload)> + use<> {
+        std::mem::take(&mut self.0.results).into_iter()
+    }
+
+    /// Of each part, if the arguments were sliced.
+    pub fn take_item_counts(&mut self) -> Option<Vec<usize>> {
+        self.0.item_counts.take()
+    }
+
+    pub fn unreadable(&self, rank: usize, cause: &CodecError) -> Error {
+        unreadable(&self.0.callee, rank, cause)
+    }
+
+    pub fn unjoinable(&self, cause: &dyn std::fmt::Display) -> Error {
+        unjoinable(&self.0.callee, cause)
+    }
+
+    /// For a free function: what stops its processes.
+    pub fn take_stop(&mut self) -> Option<BoxFuture<'static, Result<(), Error>>> {
+        self.0.take_stop()
+    }
+
+    pub fn into_items(self) -> Items {
+        Items(RawStream::new(self.0))
+    }
+}
+
+/// An open stream. Dropping it ends the work.
+pub struct Items(RawStream);
+
+impl Items {
+    /// A failure is the last thing that it gives.
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Item, Error>>> {
+        self.0.poll_next(cx).map_ok(|(rank, payload)| Item { rank, payload, callee: self.0.callee().clone() })
+    }
+}
+
+pub struct Item {
+    pub rank: usize,
+    pub payload: Payload,
+    callee: Callee,
+}
+
+impl Item {
+    pub fn unreadable(&self, cause: &CodecError) -> Error {
+        unreadable(&self.callee, self.rank, cause)
+    }
+}

@@ -1,0 +1,69 @@
+"""How an exception gets from a worker to its caller. Its text always does, and the object itself where it can."""
+
+import contextlib
+import os
+import pickle
+import traceback
+from typing import Any
+
+from ._errors import Error, ErrorKind
+from ._pickling import dump
+
+_LARGEST_PICKLE = 1 << 20
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class _WithoutInit:
+    """Arrives as the exception. Pickle would call its `__init__` with its `args`, which many do not take."""
+
+    def __init__(self, exception: BaseException) -> None:
+        self.exception = exception
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self.exception), self.exception.args), vars(self.exception)
+
+
+def _rebuild(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    exception = kind.__new__(kind)
+    exception.args = args
+    return exception
+
+
+def _pickled(exception: BaseException) -> bytes | None:
+    for form in exception, _WithoutInit(exception):
+        with contextlib.suppress(Exception):
+            pickled = dump(form)
+            if len(pickled) <= _LARGEST_PICKLE and str(pickle.loads(pickled)) == str(exception):
+                return pickled
+    return None
+
+
+def _text(exception: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(exception)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PACKAGE)]
+    # The first line stands for the failure where several are listed.
+    headline = f"{type(exception).__name__}: {report}".splitlines()[0].removesuffix(": ")
+    return f"{headline}\n{''.join(report.format()).rstrip()}".encode(errors="backslashreplace").decode()
+
+
+def _framework_error(exception: BaseException | None) -> Error | None:
+    seen = set()
+    while exception is not None and not isinstance(exception, Error) and id(exception) not in seen:
+        seen.add(id(exception))
+        exception = exception.__cause__
+    return exception if isinstance(exception, Error) else None
+
+
+def failure_from(exception: BaseException) -> tuple[str, bytes | None, bytes | None]:
+    """Its text, its pickle, and the report of the framework's error that it goes back to."""
+    inner = _framework_error(exception)
+    return _text(exception), None if inner is exception else _pickled(exception), inner._report if inner else None
+
+
+def error_from(kind: str, text: str, *, exception: bytes | None, report: bytes, **fields: object) -> Error:
+    error = Error(text, ErrorKind(kind))
+    vars(error).update(fields, _report=report)
+    if exception is not None:
+        with contextlib.suppress(Exception):
+            error.__cause__ = pickle.loads(exception)
+    return error

@@ -1,0 +1,193 @@
+//! A config, a cluster, and one spawn's objects.
+
+use std::path::PathBuf;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use rankwise::__private::embedded;
+use rankwise::__private::{Arguments, Packer};
+use rankwise::{Error, testing};
+use rankwise_proto::ids::FunctionId;
+
+use crate::call::{self, CallOptions};
+use crate::errors::raise;
+use crate::fork::{ParentOnly, refuse_if_forked};
+use crate::function::{Function, Given, Schema};
+use crate::output::Printer;
+use crate::pending::{Pending, output};
+use crate::pickle::{CODEC, Value};
+
+/// Its one output is an empty tuple.
+fn done(work: impl Future<Output = Result<(), Error>> + Send + 'static) -> Pending {
+    Pending::once(async { output(work.await) })
+}
+
+#[pyclass(frozen, module = "rankwise._native")]
+pub struct Config(rankwise::Config);
+
+#[pymethods]
+impl Config {
+    #[staticmethod]
+    fn load(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        py.detach(|| rankwise::Config::load(path)).map(Self).map_err(|error| raise(py, &error))
+    }
+
+    #[staticmethod]
+    fn parse(py: Python<'_>, text: &str) -> PyResult<Self> {
+        rankwise::Config::from_yaml(text).map(Self).map_err(|error| raise(py, &error))
+    }
+
+    #[staticmethod]
+    fn cpu(ranks: usize) -> Self {
+        Self(rankwise::Config::cpu(ranks))
+    }
+}
+
+/// Its drop waits for the ranks' output to be shown. That needs the GIL, which whoever drops this may hold.
+struct DroppedAside(Option<rankwise::Cluster>);
+
+impl Drop for DroppedAside {
+    fn drop(&mut self) {
+        let cluster = self.0.take();
+        let _ = std::thread::Builder::new().name("rankwise-drop".to_owned()).spawn(move || drop(cluster));
+    }
+}
+
+#[pyclass(frozen, module = "rankwise._native")]
+pub struct Cluster(ParentOnly<DroppedAside>);
+
+impl Cluster {
+    fn get(&self, py: Python<'_>) -> PyResult<&rankwise::Cluster> {
+        Ok(self.0.get(py)?.0.as_ref().expect("only the drop takes the cluster"))
+    }
+}
+
+/// A constructor's arguments begin with the definition of what is to be built.
+fn packer_after(definition: Py<PyAny>) -> Result<Packer, embedded::Unsendable> {
+    Packer::default().put("definition", CODEC, &Value(definition))
+}
+
+#[pymethods]
+impl Cluster {
+    #[staticmethod]
+    fn start(py: Python<'_>, config: &Config, printer: &Printer) -> PyResult<Pending> {
+        refuse_if_forked(py)?;
+        let console =
+            printer.take_console().ok_or_else(|| PyValueError::new_err("the printer has a cluster"))?;
+        let starting = embedded::start(config.0.clone(), console);
+        let wrap = |cluster| Self(ParentOnly::new(DroppedAside(Some(cluster))));
+        Ok(Pending::once(async move { output(starting.await.map(wrap)) }))
+    }
+
+    fn spawn(
+        &self,
+        declared: (PyRef<'_, Schema>, Py<PyAny>, PyRef<'_, Function>),
+        own_roles: Vec<String>,
+        role: Option<&str>,
+        args: &Bound<'_, PyTuple>,
+        kwargs: &Bound<'_, PyDict>,
+    ) -> PyResult<Pending> {
+        let (py, (schema, definition, constructor)) = (args.py(), declared);
+        let cluster = self.get(py)?;
+        let packed =
+            packer_after(definition).and_then(|packer| constructor.pack(packer, &Given(args, kwargs)));
+        let own_roles: Vec<&str> = own_roles.iter().map(String::as_str).collect();
+        let building =
+            embedded::spawn(cluster, schema.0.clone(), &own_roles, role, Arguments::same(|| packed))
+                .map_err(|error| raise(py, &error))?;
+        Ok(Pending::once(async { output(building.await.map(|group| Group(ParentOnly::new(group)))) }))
+    }
+
+    fn launch(
+        &self,
+        declared: (PyRef<'_, Schema>, Py<PyAny>, Bound<'_, Function>),
+        role: String,
+        args: &Bound<'_, PyTuple>,
+        kwargs: &Bound<'_, PyDict>,
+        options: Option<CallOptions>,
+    ) -> PyResult<Pending> {
+        let (schema, definition, function) = declared;
+        let cluster = self.get(args.py())?;
+        let packed = packer_after(definition).and_then(Packer::finish);
+        let free_function = (schema.0.clone(), role, Arguments::same(|| packed));
+        let arguments = Function::arguments(&function, &Given(args, kwargs));
+        call::start(&function, options, |options| {
+            embedded::launch(cluster, free_function, arguments, options)
+        })
+    }
+
+    fn add_groups(&self, py: Python<'_>, text: String) -> PyResult<Pending> {
+        Ok(done(embedded::add_groups(self.get(py)?, text)))
+    }
+
+    fn remove_group(&self, py: Python<'_>, name: String) -> PyResult<Pending> {
+        Ok(done(embedded::remove_group(self.get(py)?, name)))
+    }
+
+    fn show_output(&self, py: Python<'_>) -> PyResult<Pending> {
+        Ok(done(embedded::show_output(self.get(py)?)))
+    }
+
+    fn shutdown(&self, py: Python<'_>) -> PyResult<Pending> {
+        Ok(done(self.get(py)?.shutdown()))
+    }
+
+    fn hurry(&self, py: Python<'_>) -> PyResult<()> {
+        self.get(py).map(embedded::hurry)
+    }
+}
+
+#[pyclass(frozen, module = "rankwise._native")]
+pub struct Group(ParentOnly<rankwise::Group>);
+
+impl Group {
+    fn begin<F>(&self, py: Python<'_>, work: impl FnOnce(rankwise::Group) -> F) -> PyResult<Pending>
+    where
+        F: Future<Output = Result<(), Error>> + Send + 'static,
+    {
+        Ok(done(work(self.0.get(py)?.clone())))
+    }
+}
+
+#[pymethods]
+impl Group {
+    #[getter]
+    fn world_size(&self, py: Python<'_>) -> PyResult<usize> {
+        Ok(self.0.get(py)?.world_size())
+    }
+
+    /// `id` is the position of `function` in the schema.
+    fn call(
+        &self,
+        id: u16,
+        function: &Bound<'_, Function>,
+        args: &Bound<'_, PyTuple>,
+        kwargs: &Bound<'_, PyDict>,
+        options: Option<CallOptions>,
+    ) -> PyResult<Pending> {
+        let group = self.0.get(args.py())?;
+        let arguments = Function::arguments(function, &Given(args, kwargs));
+        call::start(function, options, |options| embedded::call(group, FunctionId(id), arguments, options))
+    }
+
+    fn stop(&self, py: Python<'_>) -> PyResult<Pending> {
+        self.begin(py, |group| async move { group.stop().await })
+    }
+
+    fn snapshot(&self, py: Python<'_>) -> PyResult<Pending> {
+        self.begin(py, |group| async move { group.snapshot().await })
+    }
+
+    fn kill(&self, py: Python<'_>, rank: usize) -> PyResult<Pending> {
+        self.begin(py, |group| async move { testing::kill(&group, rank).await })
+    }
+
+    fn freeze(&self, py: Python<'_>, rank: usize) -> PyResult<Pending> {
+        self.begin(py, |group| async move { testing::freeze(&group, rank).await })
+    }
+
+    fn thaw(&self, py: Python<'_>, rank: usize) -> PyResult<Pending> {
+        self.begin(py, |group| async move { testing::thaw(&group, rank).await })
+    }
+}

@@ -1,0 +1,233 @@
+//! A Python object in a rank, behind the interface that the macros give a Rust one.
+
+use std::borrow::Cow;
+use std::rc::Rc;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use rankwise_proto::error::ErrorKind;
+use rankwise_proto::failure::Failure;
+use rankwise_proto::ids::FunctionId;
+use rankwise_proto::schema::WorkerSchema;
+use rankwise_transport::payload::{Decoder, Payload};
+use rankwise_worker::invocation::Invocation;
+use rankwise_worker::registry::{Constructor, Object, Started};
+
+use crate::context::Context;
+use crate::coroutine::{ENCODED, Encoded, Task};
+use crate::errors::{failure, forget_described};
+use crate::fork::is_forked;
+use crate::hooks::hook;
+use crate::pickle::{self, CODEC, Value};
+
+/// Any class can be built, since its definition comes with its constructor's arguments.
+pub fn find_type(schema: &WorkerSchema) -> Result<(Cow<'static, WorkerSchema>, Constructor), Failure> {
+    Ok((Cow::Owned(schema.clone()), construct))
+}
+
+/// For what the user's code has given. A child that it has forked ends here, and does not answer calls too.
+fn returned<T>(py: Python<'_>, outcome: PyResult<T>) -> Result<T, Failure> {
+    if is_forked() {
+        let exception = outcome.as_ref().err().map(|exception| exception.value(py));
+        let _ = hook(intern!(py, "end_forked_child")).and_then(|end| end.call1((exception,)));
+    }
+    outcome.map_err(|exception| failure(py, exception))
+}
+
+type Arguments<'py> = (Bound<'py, PyTuple>, Bound<'py, PyDict>);
+
+/// `name_of` names the parameter at a position.
+fn arguments<'py>(
+    py: Python<'py>,
+    decoder: &mut Decoder,
+    name_of: impl Fn(usize) -> Option<String>,
+) -> Result<Arguments<'py>, Failure> {
+    let unreadable = |what: &str, cause| {
+        forget_described();
+        Failure::new(ErrorKind::Argument, format!("{what} cannot be read: {cause}"))
+    };
+    let has_keywords = !decoder.is_at_end() && !decoder.is_at_pickle();
+    let keywords: Vec<String> = if has_keywords {
+        decoder.take().map_err(|cause| unreadable("the keywords", cause))?
+    } else {
+        Vec::new()
+    };
+    let mut values = Vec::new();
+    let mut first_unreadable = None;
+    while decoder.is_at_pickle() {
+        let value = pickle::take(py, decoder).unwrap_or_else(|cause| {
+            first_unreadable.get_or_insert((values.len(), cause));
+            py.None().into_bound(py)
+        });
+        values.push(value);
+    }
+    let by_keyword = values.split_off(values.len().saturating_sub(keywords.len()));
+    if let Some((position, cause)) = first_unreadable {
+        let name = position
+            .checked_sub(values.len())
+            .map_or_else(|| name_of(position), |at| keywords.get(at).cloned());
+        return Err(unreadable(
+            &name.map_or("an argument".to_owned(), |name| format!("argument `{name}`")),
+            cause,
+        ));
+    }
+    let pack = || {
+        let kwargs = PyDict::new(py);
+        keywords.iter().zip(by_keyword).try_for_each(|(name, value)| kwargs.set_item(name, value))?;
+        Ok((PyTuple::new(py, values)?, kwargs))
+    };
+    pack().map_err(|exception| failure(py, exception))
+}
+
+/// The package's `Instance`.
+struct Instance {
+    instance: Py<PyAny>,
+    /// By function.
+    are_streams: Vec<bool>,
+}
+
+fn construct(call: &mut Invocation) -> Result<Box<dyn Object>, Failure> {
+    let definition = call.argument(CODEC, "definition")?;
+    Python::attach(|py| {
+        let context = Context(call.context().clone());
+        let prepared =
+            hook(intern!(py, "Instance")).and_then(|prepare| prepare.call1((definition.0, context)));
+        let instance = returned(py, prepared)?;
+        let are_streams = returned(py, instance.getattr("are_streams").and_then(|listed| listed.extract()))?;
+        let object = Instance { instance: instance.unbind(), are_streams };
+        let given = object.arguments(py, None, call)?;
+        returned(py, object.instance.call_method1(py, "build", given))?;
+        Ok(Box::new(object) as Box<dyn Object>)
+    })
+}
+
+/// What calling a function has given.
+enum Begun {
+    Answered(Payload),
+    /// It runs on the main thread, in this context.
+    Generator(Py<PyAny>, Py<Context>),
+    Coroutine(Task),
+    Stream(Task),
+}
+
+impl Instance {
+    /// Of a function, or of the constructor.
+    fn arguments<'py>(
+        &self,
+        py: Python<'py>,
+        id: Option<u16>,
+        call: &mut Invocation,
+    ) -> Result<Arguments<'py>, Failure> {
+        let name_of = |position| {
+            self.instance.call_method1(py, "parameter_name", (id, position)).ok()?.extract(py).ok()
+        };
+        arguments(py, call.arguments(), name_of)
+    }
+
+    fn begin(
+        &self,
+        function: FunctionId,
+        call: &mut Invocation,
+        is_concurrent: bool,
+    ) -> Result<Begun, Failure> {
+        let is_stream =
+            *self.are_streams.get(usize::from(function.0)).ok_or_else(|| call.unknown(function))?;
+        Python::attach(|py| {
+            let (args, kwargs) = self.arguments(py, Some(function.0), call)?;
+            let instance = self.instance.bind(py);
+            let run = || {
+                let context = Py::new(py, Context(call.context().clone()))?;
+                let result =
+                    instance.call_method1(intern!(py, "call"), (function.0, &context, args, kwargs))?;
+                let needs_loop = is_concurrent
+                    || result.get_type().is(&hook(intern!(py, "CoroutineType"))?)
+                    || is_stream && result.hasattr(intern!(py, "__anext__"))?;
+                Ok((result, context, needs_loop))
+            };
+            let (result, context, needs_loop) = returned(py, run())?;
+            if needs_loop {
+                let start = |reporter| {
+                    let arguments = (result, is_stream, context, reporter);
+                    instance.call_method1(intern!(py, "start_task"), arguments).map(Bound::unbind)
+                };
+                let task = returned(py, Task::start(call.is_answer_wanted(), start))?;
+                return Ok(if is_stream { Begun::Stream(task) } else { Begun::Coroutine(task) });
+            }
+            if is_stream {
+                return Ok(Begun::Generator(result.unbind(), context));
+            }
+            call.answer(CODEC, Value(result.unbind()))
+                .map(Begun::Answered)
+                .inspect_err(|_| forget_described())
+        })
+    }
+
+    fn send_items(
+        &self,
+        generator: Py<PyAny>,
+        context: Py<Context>,
+        call: &Invocation,
+    ) -> Result<Payload, Failure> {
+        let next = || {
+            Python::attach(|py| {
+                let step = self.instance.call_method1(py, intern!(py, "advance"), (&generator, &context));
+                let item = returned(py, step.and_then(|step| step.extract::<Option<(Py<PyAny>,)>>(py)));
+                let encoded =
+                    |(item,): (Py<PyAny>,)| Encoded::of(item.into_bound(py), call.is_answer_wanted());
+                item.map(|item| item.map(encoded)).transpose()
+            })
+        };
+        let sent = call.stream_alone(ENCODED, futures::stream::iter(std::iter::from_fn(next)), |item| item);
+        Python::attach(|py| {
+            let closed = self.instance.call_method1(py, "close_generator", (generator, context));
+            sent.and_then(|payload| returned(py, closed).map(|_| payload))
+        })
+    }
+}
+
+impl Object for Instance {
+    fn invoke(&mut self, function: FunctionId, call: &mut Invocation) -> Result<Payload, Failure> {
+        match self.begin(function, call, false)? {
+            Begun::Answered(payload) => Ok(payload),
+            Begun::Generator(generator, context) => self.send_items(generator, context, call),
+            Begun::Coroutine(task) => call.answer(ENCODED, call.block_on(task.result())?),
+            Begun::Stream(mut task) => {
+                let sent =
+                    call.stream_alone(ENCODED, futures::stream::poll_fn(|cx| task.poll_item(cx)), |item| {
+                        item
+                    });
+                call.block_on(task.close());
+                sent
+            }
+        }
+    }
+
+    fn start(self: Rc<Self>, function: FunctionId, mut call: Invocation) -> Started {
+        Box::pin(async move {
+            match self.begin(function, &mut call, true)? {
+                Begun::Coroutine(task) => call.answer(ENCODED, task.result().await?),
+                Begun::Stream(mut task) => {
+                    let sent = call
+                        .stream(ENCODED, futures::stream::poll_fn(|cx| task.poll_item(cx)), |item| item)
+                        .await;
+                    task.close().await;
+                    sent
+                }
+                Begun::Answered(_) | Begun::Generator(..) => {
+                    unreachable!("concurrent calls run on the event loop")
+                }
+            }
+        })
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        Python::attach(|py| {
+            if let Err(exception) = self.instance.call_method0(py, "drop") {
+                exception.write_unraisable(py, None);
+            }
+        });
+    }
+}
