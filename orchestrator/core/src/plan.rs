@@ -57,6 +57,7 @@ pub struct CallPlan<'a> {
 
 impl<'a> CallPlan<'a> {
     /// Fails when the group has no such rank, or no axis that the function is `over`.
+    #[inline]
     pub fn new(
         (id, function): (FunctionId, &'a FunctionSchema),
         world_size: usize,
@@ -77,6 +78,7 @@ impl<'a> CallPlan<'a> {
         Ok(Self { id, function, world_size, axis, is_mesh_axis: over.is_some(), on_rank })
     }
 
+    #[inline]
     pub fn division(&self) -> Division {
         let is_alone =
             self.on_rank.is_some() || matches!(self.function.targets, Targets::FirstRuns | Targets::AnyRuns);
@@ -92,6 +94,7 @@ impl<'a> CallPlan<'a> {
     }
 
     /// The first rank that gets a piece, if that is settled.
+    #[inline]
     pub fn rank_of(&self, piece: usize) -> Option<usize> {
         (!self.may_move()).then(|| self.on_rank.unwrap_or(piece * self.axis.stride))
     }

@@ -35,7 +35,7 @@ pub(super) fn encode(
         arguments.encode(division).map_err(|problem| Report::new(ErrorKind::Argument, problem.0))?;
     Ok(match encoded {
         Encoded::Same(payload) => {
-            let size = check(&mut std::iter::once(&payload), group, rank_of(0))?;
+            let size = check([&payload], group, rank_of(0))?;
             Pieces::Takers {
                 payloads: smallvec::smallvec![payload; division.takers()],
                 item_counts: None,
@@ -45,13 +45,13 @@ pub(super) fn encode(
         Encoded::Each { payloads, item_counts } => {
             let mut size = 0;
             for (piece, payload) in payloads.iter().enumerate() {
-                size += check(&mut std::iter::once(payload), group, rank_of(piece))?;
+                size += check([payload], group, rank_of(piece))?;
             }
             Pieces::Takers { payloads: payloads.into(), item_counts, size }
         }
         Encoded::Chunks(chunks) => {
             for position in 0..chunks.item_counts.len() {
-                check(&mut chunks.parts(position), group, rank_of(position))?;
+                check(chunks.parts(position), group, rank_of(position))?;
             }
             Pieces::Chunks(chunks)
         }
@@ -59,8 +59,8 @@ pub(super) fn encode(
 }
 
 /// Checks the piece that is made of `parts` against every limit that its receiver has. Gives its size.
-fn check(
-    parts: &mut dyn Iterator<Item = &Payload>,
+fn check<'a>(
+    parts: impl IntoIterator<Item = &'a Payload>,
     group: &DeviceGroup,
     rank: Option<usize>,
 ) -> Result<u64, Box<Report>> {

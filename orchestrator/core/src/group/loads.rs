@@ -101,6 +101,7 @@ impl Loads {
         }
     }
 
+    #[inline]
     pub fn remove(&mut self, rank: usize, class: QueueClass) {
         let load = &mut self.by_rank[rank];
         load.calls -= 1;

@@ -20,7 +20,7 @@ use super::restart::RestartPolicy;
 use super::starts::Starts;
 use super::stragglers::{self, RankBacklog, Stragglers};
 use super::submission::{CallKey, CallKind, Completed, Items, MakeChunk, Outcome, Submission};
-use super::table::CallTable;
+use super::table::{CallTable, earlier};
 
 /// The grace of ranks whose state is being thrown away: for a restart, and after a failed spawn.
 const RESTART_GRACE: Duration = Duration::from_secs(1);
@@ -256,6 +256,10 @@ impl<P: Clone + Default> GroupState<P> {
 
 /// For whoever carries out its actions.
 impl<P: Clone + Default> GroupState<P> {
+    pub fn has_actions(&self) -> bool {
+        !(self.table.actions.is_empty() && self.actions.is_empty())
+    }
+
     pub fn next_call_action(&mut self) -> Option<CallAction<P>> {
         self.table.actions.pop_front()
     }
@@ -265,10 +269,8 @@ impl<P: Clone + Default> GroupState<P> {
     }
 
     pub fn next_timeout(&self) -> Option<Instant> {
-        [self.table.next_timeout(), self.starts.next_timeout(), self.stragglers.next_timeout()]
-            .into_iter()
-            .flatten()
-            .min()
+        let of_starts = if self.starts.is_any_under_way() { self.starts.next_timeout() } else { None };
+        earlier(earlier(self.table.next_timeout(), of_starts), self.stragglers.next_timeout())
     }
 
     /// Whether the group itself waits for replies, and not only callers that may be polling for their own.

@@ -75,6 +75,7 @@ impl Stragglers {
         Self { warn_after, next_check: None, watched: BTreeMap::new() }
     }
 
+    #[inline]
     pub fn next_timeout(&self) -> Option<Instant> {
         self.next_check
     }

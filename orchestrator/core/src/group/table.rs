@@ -38,6 +38,14 @@ pub(super) struct CallTable<P> {
     pub actions: VecDeque<CallAction<P>>,
 }
 
+#[inline]
+pub(super) fn earlier(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
+    match (one, other) {
+        (Some(one), Some(other)) => Some(one.min(other)),
+        _ => one.or(other),
+    }
+}
+
 impl<P: Clone + Default> CallTable<P> {
     pub fn new(group: &str, world_size: usize) -> Self {
         Self {
@@ -438,7 +446,7 @@ impl<P: Clone + Default> CallTable<P> {
     }
 
     pub fn next_timeout(&self) -> Option<Instant> {
-        self.due.first().map(|&(at, _)| at).into_iter().chain(self.admission.next_timeout()).min()
+        earlier(self.due.first().map(|&(at, _)| at), self.admission.next_timeout())
     }
 
     /// Fails the calls whose time has come.

@@ -58,6 +58,7 @@ impl Dispatcher {
     }
 
     /// Ends every turn under the lock. Gives the callers to wake.
+    #[inline]
     pub fn finish_turn(&mut self) -> PerRank<Waker> {
         self.perform_actions();
         if (self.must_listen || self.state.needs_replies()) && !self.is_listening {
@@ -69,7 +70,14 @@ impl Dispatcher {
         std::mem::take(&mut self.woken)
     }
 
+    #[inline]
     fn perform_actions(&mut self) {
+        if self.state.has_actions() {
+            self.perform_queued_actions();
+        }
+    }
+
+    fn perform_queued_actions(&mut self) {
         while let Some(action) = self.state.next_call_action() {
             match action {
                 CallAction::Send { request, parts } => self.routes.send(request, &parts),
@@ -192,7 +200,9 @@ impl Dispatcher {
     /// Takes in what a call's own ranks have sent.
     pub fn receive_for(&mut self, key: CallKey) {
         for part in 0..self.state.call(key).part_count() {
-            if let Some(rank) = self.state.call(key).running_rank(part) {
+            if let Some(rank) = self.state.call(key).running_rank(part)
+                && self.routes.has_work(rank)
+            {
                 self.receive(rank);
             }
         }

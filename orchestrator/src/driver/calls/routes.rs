@@ -152,6 +152,13 @@ impl Routes {
         }
     }
 
+    /// Whether [`Self::receive`] would do anything.
+    #[inline]
+    pub fn has_work(&self, rank: usize) -> bool {
+        let Some(Route { way: Way::Lane { lane, .. }, .. }) = &self.0[rank] else { return false };
+        lane.has_unread() || lane.has_backlog()
+    }
+
     /// The next reply in a rank's lane. It also moves on what waits to be written there.
     pub fn receive(&mut self, rank: usize) -> Option<Frame<Reply>> {
         let Way::Lane { lane, on_damage: on_damage @ Some(_), .. } = &mut self.0[rank].as_mut()?.way else {

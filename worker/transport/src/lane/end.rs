@@ -155,12 +155,14 @@ impl Lane {
         let was_clear = out.backlog.is_empty();
         head.clear();
         Prefix::write(header, bytes.len(), blocks.len(), &mut head)?;
-        let is_copied = |block: &&Block| {
+        let mut copied = Vec::new();
+        for block in blocks {
             let is_by_reference = self.fd_channel.pass(block);
             BlockHeader { len: block.len(), is_by_reference }.write(&mut head);
-            !is_by_reference
-        };
-        let copied: Vec<&Block> = blocks.iter().filter(is_copied).collect();
+            if !is_by_reference {
+                copied.push(block);
+            }
+        }
         out.append(&self.memory, &head, |sent| Bytes::copy_from_slice(&head[sent..]));
         out.append(&self.memory, bytes, keep_from);
         for block in copied {
@@ -178,7 +180,17 @@ impl Lane {
     }
 
     /// Writes as much of the backlog as fits. Returns whether none is left.
+    #[inline]
     pub fn flush(&mut self) -> bool {
+        !self.has_backlog() || self.flush_backlog()
+    }
+
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        !self.outgoing.backlog.is_empty()
+    }
+
+    fn flush_backlog(&mut self) -> bool {
         let before = self.outgoing.written;
         while let Some(mut bytes) = self.outgoing.backlog.pop_front() {
             bytes.advance(self.outgoing.push(&self.memory, &bytes));
@@ -192,6 +204,7 @@ impl Lane {
     }
 
     /// A full ring always notifies, so that a reader which expects nothing need not listen.
+    #[inline]
     fn publish(&self, before: u64) {
         let out = &self.outgoing;
         if out.written != before
@@ -202,6 +215,7 @@ impl Lane {
     }
 
     /// Asks to be notified when the backlog can move. Returns false if it already can.
+    #[inline]
     pub fn await_room(&self) -> bool {
         let out = &self.outgoing;
         out.backlog.is_empty() || self.memory.ring(out.direction).read.await_move(out.seen_read)
@@ -213,7 +227,19 @@ impl Lane {
     ///
     /// # Errors
     /// When the ring holds something else.
+    #[inline]
     pub fn receive<H: DeserializeOwned>(&mut self) -> io::Result<Option<Frame<H>>> {
+        if self.has_unread() { self.read_frame() } else { Ok(None) }
+    }
+
+    /// Most looks at a lane find nothing, and cost only this.
+    #[inline]
+    pub fn has_unread(&self) -> bool {
+        let Incoming { read, end, direction, .. } = self.incoming;
+        read != end || self.memory.ring(direction).written.observe() != read
+    }
+
+    fn read_frame<H: DeserializeOwned>(&mut self) -> io::Result<Option<Frame<H>>> {
         let ring = self.memory.ring(self.incoming.direction);
         let incoming = &mut self.incoming;
         // Twice, because what was known to be there may be only the start of a frame.

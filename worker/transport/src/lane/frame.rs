@@ -45,7 +45,7 @@ impl BlockHeader {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Prefix {
     header: usize,
-    blocks: usize,
+    pub blocks: usize,
     pub bytes: usize,
 }
 
@@ -73,6 +73,7 @@ impl Prefix {
         Ok(())
     }
 
+    #[inline]
     pub fn read(bytes: &[u8; Self::LEN], max_payload: u64) -> io::Result<Self> {
         let [a, b, c, d, e, f, g, h, bytes @ ..] = *bytes;
         let header = u32::from_le_bytes([a, b, c, d]) as usize;

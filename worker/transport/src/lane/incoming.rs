@@ -71,8 +71,11 @@ impl Incoming {
         else {
             return Ok(None);
         };
-        let mut entries =
-            table.take().map_or_else(|| lengths.table(head, *max_payload).map(VecDeque::from), Ok)?;
+        let mut entries = match table.take() {
+            Some(rest) => rest,
+            None if lengths.blocks == 0 => VecDeque::new(),
+            None => lengths.table(head, *max_payload)?.into(),
+        };
         while let Some(&BlockHeader { len, is_by_reference }) = entries.front() {
             if is_by_reference {
                 blocks.push(fd_channel.take(len)?);

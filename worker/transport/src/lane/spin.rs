@@ -28,6 +28,7 @@ pub struct Spin {
 
 impl SpinPolicy {
     /// A spin, if polling is worth a try.
+    #[inline]
     pub fn begin(&mut self, now: Instant) -> Option<Spin> {
         if self.skips > 0 {
             self.skips -= 1;
@@ -37,6 +38,7 @@ impl SpinPolicy {
     }
 
     /// Learns from a spin.
+    #[inline]
     pub fn end(&mut self, Spin { start, last_look }: Spin, has_found: bool) {
         let length = last_look - start;
         if length > 3 * LONGEST_SPIN {
@@ -48,6 +50,7 @@ impl SpinPolicy {
 }
 
 impl Spin {
+    #[inline]
     pub fn is_over(&self) -> bool {
         self.last_look - self.start >= LONGEST_SPIN
     }
