@@ -1,5 +1,6 @@
 """Arrays, tensors and tables as bytes, and back. None of their libraries is imported before the user's code has."""
 
+import functools
 import importlib
 import sys
 from pickle import PickleBuffer
@@ -8,6 +9,11 @@ from typing import Any
 from . import _native
 
 Reduction = tuple[Any, ...]
+
+
+@functools.cache
+def _library(name: str) -> Any:
+    return importlib.import_module(name)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -49,18 +55,22 @@ def _writable(buffer: Any) -> Any:
 
 
 def array_from(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str = "C") -> Any:
-    return importlib.import_module("numpy").ndarray(shape, dtype, _writable(buffer), order=order)
+    return _library("numpy").ndarray(shape, dtype, _writable(buffer), order=order)
 
 
 def tensor_from(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
-    torch = importlib.import_module("torch")
+    torch = _library("torch")
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(buffer, dtype=dtype).view(shape).detach()
 
 
-def _tensor_arrived(buffer: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool, is_parameter: bool) -> Any:
-    tensor = tensor_from(buffer, dtype, shape)
+def _tensor_arrived(
+    buffer: Any, dtype: str, shape: tuple[int, ...], axes: tuple[int, ...], requires_grad: bool, is_parameter: bool
+) -> Any:
+    tensor = tensor_from(buffer, getattr(_library("torch"), dtype), shape)
+    if axes:
+        tensor = tensor.permute([axes.index(axis) for axis in range(len(axes))]).detach()
     if is_parameter:
         return sys.modules["torch"].nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)
@@ -71,7 +81,7 @@ def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
 
 
 def _table_arrived(buffer: Any, is_one_batch: bool) -> Any:
-    pyarrow = importlib.import_module("pyarrow")
+    pyarrow = _library("pyarrow")
     reader = pyarrow.ipc.open_stream(pyarrow.py_buffer(buffer))
     return reader.read_next_batch() if is_one_batch else reader.read_all()
 
@@ -96,9 +106,12 @@ def _reduce_tensor(tensor: Any) -> Reduction | None:
     is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
     if not (is_dense and (is_parameter or type(tensor) is torch.Tensor)):
         return None
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # Its axes go in the order in which they lie in memory, which keeps a format like `channels_last`.
+    axes = () if tensor.is_contiguous() else tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    dense = (tensor.permute(axes) if axes else tensor).detach().cpu().resolve_conj().resolve_neg().contiguous()
     buffer = PickleBuffer(bytes_of_tensor(dense)) if dense.numel() else None
-    fields = buffer, tensor.dtype, tuple(tensor.shape), tensor.requires_grad, is_parameter
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    fields = buffer, dtype, tuple(dense.shape), axes, tensor.requires_grad, is_parameter
     return _tensor_arrived, fields, vars(tensor) or None, None, None, _set_attributes
 
 
@@ -122,3 +135,7 @@ def reduce(value: Any) -> Reduction | None:
     if is_table(value):
         return _reduce_table(value)
     return None
+
+
+# The ids of the functions that the reductions of arrays and tensors name.
+REBUILDERS = frozenset(map(id, (array_from, _tensor_arrived, _set_attributes)))

@@ -1,9 +1,8 @@
 """Which values are batches, and how each type is measured, cut and joined. The core says where to cut."""
 
+import builtins
 import contextlib
 import copy
-import dataclasses
-import inspect
 import itertools
 import pickle
 import sys
@@ -42,7 +41,7 @@ def register_split(
     `cut(batch, sizes)` gives one contiguous part for each of `sizes`, and `join(parts)` gives the batch back.
     Workers that are spawned afterwards know of it too.
     """
-    if not all(map(callable, (length, cut, join))) or not inspect.isclass(type):
+    if not all(map(callable, (length, cut, join))) or not isinstance(type, builtins.type):
         raise TypeError("`register_split` takes a class and three functions")
     _registered[type] = Kind(length, cut, join)
 
@@ -81,7 +80,8 @@ def _join_tables(parts: list[Any]) -> Any:
 def _columns(batch: Any) -> dict[Any, Any]:
     if isinstance(batch, dict):
         return batch
-    return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+    names = (field.name for field in sys.modules["dataclasses"].fields(batch))
+    return {name: getattr(batch, name) for name in names if hasattr(batch, name)}
 
 
 def _with_columns(pattern: Any, columns: dict[Any, Any]) -> Any:
@@ -140,7 +140,7 @@ _COLUMNS = Kind(_common_length, _cut_columns, _join_columns)
 
 
 def _has_columns(value: object) -> bool:
-    return isinstance(value, dict) or dataclasses.is_dataclass(type(value))
+    return isinstance(value, dict) or hasattr(type(value), "__dataclass_fields__")
 
 
 def _kind_of(value: Any) -> Kind | None:
@@ -192,7 +192,19 @@ def tuple_like(pattern: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:
     return made
 
 
+def why_whole(value: object) -> str | None:
+    """For a dict or a dataclass that looks like a batch, and is none."""
+    return str(_no_batch(value)) if _has_columns(value) and any(map(is_batch, _columns(value).values())) else None
+
+
+def _is_empty(part: Any) -> bool:
+    return _kind_of(part) in (_LIST, _ARRAY, _TENSOR, _TENSORDICT, _TABLE) and len(part) == 0
+
+
 def join(parts: list[Any]) -> Any:
+    # An empty part often has no dtype or shape to speak of, and must not change the others'.
+    if not any(part is None for part in parts):
+        parts = [part for part in parts if not _is_empty(part)] or parts[:1]
     first, kind = parts[0], _kind_of(parts[0])
     if all(part is None for part in parts):
         return None

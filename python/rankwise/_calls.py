@@ -1,14 +1,18 @@
 """A call, from the handle's method to its result."""
 
+from __future__ import annotations
+
 import copy
 import operator
 from collections.abc import Callable, Generator
-from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, ParamSpec, Protocol, Self, TypeVar
 
 from . import _native
-from ._declarations import Function
 from ._errors import Error, ErrorKind
 from ._waiting import is_in_event_loop, next_output
+
+if TYPE_CHECKING:
+    from ._declarations import Function
 
 P = ParamSpec("P")
 T_co = TypeVar("T_co", covariant=True)
@@ -35,8 +39,8 @@ class CallOptions(NamedTuple):
     def has_progress(self) -> bool:
         return self.progress is not None
 
-    def updated(self, timeout: float | None, on_rank: int | None, progress: Progress | None) -> "CallOptions":
-        if timeout is not None and not timeout >= 0:
+    def updated(self, timeout: float | None, on_rank: int | None, progress: Progress | None) -> CallOptions:
+        if timeout is not None and not (isinstance(timeout, (int, float)) and timeout >= 0):
             raise ValueError(f"`timeout` cannot be {timeout!r}; write a number of seconds, 0 or more")
         if on_rank is not None and operator.index(on_rank) < 0:
             raise ValueError(f"`on_rank` cannot be {on_rank!r}; ranks count from 0")
@@ -75,10 +79,7 @@ class Stream(Generic[T_co]):
 
     def __next__(self) -> T_co:
         try:
-            # `True` says that the stream is open.
-            while (output := self._pending.next()) is True:
-                pass
-            if output is None:
+            if (output := self._pending.next()) is None:
                 raise StopIteration
         except BaseException:
             self.close()
@@ -91,9 +92,7 @@ class Stream(Generic[T_co]):
     async def __anext__(self) -> T_co:
         """No item is lost if the task that awaits this is cancelled."""
         try:
-            while (output := await next_output(self._pending)) is True:
-                pass
-            if output is None:
+            if (output := await next_output(self._pending)) is None:
                 raise StopAsyncIteration
         except Exception:
             self.close()
@@ -135,11 +134,16 @@ class Call(Generic[T_co]):
         """Block until the result is here. Ctrl-C cancels the call."""
         try:
             while (pending := self._pending) is not None:
-                self._take(pending, pending.next())
+                self._take(pending, pending.next(True))
+            if self._failure is not None:
+                raise self._failure
+            result: T_co = self._result
+            return result
         except BaseException as exception:
             self._fail(exception)
+            # The failure's traceback has this frame, which must not hold the failure in turn.
+            del self
             raise
-        return self._outcome()
 
     def __await__(self) -> Generator[Any, None, T_co]:
         """Cancelling the task that awaits it cancels the call."""
@@ -153,23 +157,17 @@ class Call(Generic[T_co]):
     async def _result_in_loop(self) -> T_co:
         try:
             while (pending := self._pending) is not None:
-                self._take(pending, await next_output(pending))
+                self._take(pending, await next_output(pending, True))
         except BaseException as exception:
             self._fail(exception)
             raise
-        return self._outcome()
+        return self.result()
 
     def _take(self, pending: _native.Pending, output: Any) -> None:
-        if isinstance(output, _native.Answers):
-            try:
-                result = output.join(self._function.native)
-            finally:
-                # After the join, since the user's `collect` may fetch from a free function's processes.
-                if stop := output.take_stop():
-                    stop.next()
-            self._end(result, None)
+        if type(output) is list:
+            self._end(output[0], None)
         elif output is True:
-            self._result, self._pending = Stream(pending, self._function), None
+            self._result, self._pending = self._result or Stream(pending, self._function), None
         elif output is not None and self._options is not None:
             self._options.report(*output)
         else:
@@ -187,11 +185,8 @@ class Call(Generic[T_co]):
             self._result, self._failure, self._pending = result, failure, None
             pending.close()
 
-    def _outcome(self) -> T_co:
-        if self._failure is not None:
-            raise self._failure
-        result: T_co = self._result
-        return result
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a `Call` cannot be pickled; pass its `result()`, which may be a `rankwise.Remote`")
 
     def __repr__(self) -> str:
         return f"<call of {self._function.name}>"
@@ -199,12 +194,14 @@ class Call(Generic[T_co]):
 
 def finish(pending: _native.Pending, function: Function, options: CallOptions | None) -> Any:
     """What calling a function gives: its result, or at once its stream."""
-    return Stream(pending, function) if function.signature.is_stream else Call(pending, function, options).result()
+    if function.signature.is_stream:
+        return Stream(pending, function)
+    return pending.next()[0] if options is None else Call(pending, function, options).result()
 
 
 def started(pending: _native.Pending, function: Function, options: CallOptions | None) -> Call[Any]:
     """What `start` gives. Where calls may be waiting to be awaited, it does not wait for room in the queue."""
-    if not is_in_event_loop():
+    if not pending.leave_running() and not is_in_event_loop():
         pending.wait_for_room()
     return Call(pending, function, options)
 
@@ -237,8 +234,8 @@ class Method(WithOptions, Generic[P, T_co]):
 
     def _send(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _native.Pending:
         function = self._function
-        if function.is_called_as_declared:
-            function.signature.check(function.name, args, kwargs)
+        if kwargs or len(args) not in function.fitting_shapes:
+            function.check(args, kwargs)
         return self._group.call(self._position, function.native, args, kwargs, self._options)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T_co:
@@ -252,6 +249,11 @@ class Method(WithOptions, Generic[P, T_co]):
     def start(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[T_co]:
         """Send the call now, and return without its result."""
         return started(self._send(args, kwargs), self._function, self._options)
+
+    if not TYPE_CHECKING:
+
+        def remote(self, /, *args: object, **kwargs: object) -> NoReturn:
+            raise AttributeError("there is no `remote`; call the function itself, or its `start` to go on meanwhile")
 
     def __repr__(self) -> str:
         return f"<function {self._function.name} of a handle>"

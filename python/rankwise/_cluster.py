@@ -7,14 +7,18 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar, overload
 
 from . import _native
+from ._arrays import is_instance
 from ._calls import Call, WithOptions, finish, started
-from ._declarations import DEFAULT_OPTIONS, DEFAULT_ROLE, OPTIONS, ROLES, Function, Worker
+from ._declarations import Function, Worker
+from ._errors import Error
 from ._handles import new_handle
+from ._marks import DEFAULT_OPTIONS, DEFAULT_ROLE, OPTIONS, ROLES
 from ._node import init
 from ._output import start_printer
+from ._types import Marked
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,7 +28,7 @@ W = TypeVar("W")
 _running: set["Cluster"] = set()
 
 
-def _plain(value: object) -> object:
+def _plain(value: Any) -> object:
     """For what JSON has no form."""
     if isinstance(value, Mapping):
         return dict(value)
@@ -32,6 +36,8 @@ def _plain(value: object) -> object:
         return os.fspath(value)
     if isinstance(value, range):
         return list(value)
+    if is_instance(value, "numpy", "generic"):
+        return value.item()
     raise TypeError(f"a config cannot hold {value!r}; use text, numbers, lists and dicts")
 
 
@@ -79,16 +85,25 @@ class Launch(WithOptions):
             raise TypeError(f"`launch` takes a function, not {code!r}; for a class, use `spawn`")
         name = getattr(code, "__name__", type(code).__name__)
         function = Function(name, code, getattr(code, OPTIONS, DEFAULT_OPTIONS), takes_self=False)
-        if function.is_called_as_declared:
-            function.signature.check(name, args, kwargs)
+        function.check(args, kwargs)
         role = function.role or DEFAULT_ROLE
         return self._cluster.launch(function.as_free_function(), role, args, kwargs, self._options), function
 
-    def __call__(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = finish(*self._send(function, args, kwargs), self._options)
-        return result
+    @overload
+    def __call__(self, function: Marked[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> list[R]: ...
+    def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return finish(*self._send(function, args, kwargs), self._options)
+        except Error as error:
+            raise error.with_traceback(None)
 
-    def start(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
+    @overload
+    def start(self, function: Marked[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Call[R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def start(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Call[list[R]]: ...
+    def start(self, function: Any, /, *args: Any, **kwargs: Any) -> Call[Any]:
         """Send the call now, and return without its result."""
         return started(*self._send(function, args, kwargs), self._options)
 
@@ -133,7 +148,7 @@ class Cluster:
         self._cluster.remove_group(name).next()
 
     def shutdown(self) -> None:
-        """Let the ranks finish their calls, and end whatever is left after `shutdown_grace`, or at once on Ctrl-C."""
+        """Let the ranks finish their calls, with `is_cancelled` true, for up to `shutdown_grace` or until Ctrl-C."""
         try:
             self._cluster.shutdown().next()
         except KeyboardInterrupt:
@@ -147,7 +162,7 @@ class Cluster:
         if not (isinstance(cls, type) and hasattr(cls, ROLES)):
             raise TypeError(f"`spawn` takes a class that is marked `@rankwise.worker`, not {cls!r}")
         worker = Worker(cls)
-        worker.constructor.signature.check(cls.__name__, args, kwargs)
+        worker.constructor.check(args, kwargs)
         return new_handle(self._cluster.spawn(worker.as_object(), worker.roles, role, args, kwargs).next(), worker)
 
     def __enter__(self) -> Self:

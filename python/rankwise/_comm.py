@@ -49,7 +49,8 @@ class Comm:
     """Blocking collectives on host memory, among the ranks of a group.
 
     Every rank must make the same collectives in the same order. If one does not, or dies, the others get an `Error`
-    that names it. Results are bit-identical on all ranks and from run to run.
+    that names it. Results are bit-identical on all ranks and from run to run. The ranks compare their dtypes and
+    numbers of elements, and not their shapes.
     """
 
     def __init__(self, comm: _native.Comm) -> None:
@@ -83,10 +84,13 @@ class Comm:
 
     def broadcast(self, array: object, root: int = 0) -> None:
         """Replace the contents of `array` on every rank with those of `root`."""
-        _in_place(array, lambda data: self._comm.broadcast(data, root))
+        given: Any = array
+        if self.rank == root and _arrays.is_array(given) and not given.flags.writeable:
+            given = given.copy()
+        _in_place(given, lambda data: self._comm.broadcast(data, root))
 
     def all_gather(self, array: Array) -> Array:
-        """Every rank's `array`, joined along the first axis. The shapes must be equal."""
+        """Every rank's `array`, joined along the first axis."""
         return self._made_from(array, self._comm.all_gather, lambda rows: rows * self.size)
 
     def reduce_scatter(self, array: Array, op: Op = "sum") -> Array:

@@ -11,6 +11,8 @@ of_call: contextvars.ContextVar[_native.Context | None] = contextvars.ContextVar
 # Of this process's objects, oldest first. The newest serves the threads that are in no call.
 of_objects: list[_native.Context] = []
 
+is_in_worker = False
+
 # The agent has set every kind's mask, and the user's code has not run yet.
 _ACCELERATOR = "npu" if os.environ.get("ASCEND_RT_VISIBLE_DEVICES") else "cuda"
 

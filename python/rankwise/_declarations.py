@@ -6,31 +6,8 @@ from typing import Any
 
 from . import _native
 from ._definition import Definition, Entry, define
+from ._marks import DEFAULT_OPTIONS, OPTIONS, ROLES, STATE_PART, underlying
 from ._signatures import Signature
-
-# The attributes in which the decorators leave their marks.
-OPTIONS = "__rankwise_options__"
-STATE_PART = "__rankwise_state_part__"
-ROLES = "__rankwise_roles__"
-
-DEFAULT_ROLE = "default"
-DEFAULT_OPTIONS: dict[str, Any] = {
-    "dispatch": None,
-    "execute": "all",
-    "collect": "none",
-    "group": None,
-    "over": None,
-    "chunk": None,
-    "concurrent": False,
-    "skip_empty": False,
-    "retry": False,
-    "whole": [],
-}
-
-
-def underlying(member: Any) -> Any:
-    """The function of a static or class method."""
-    return member.__func__ if isinstance(member, (staticmethod, classmethod)) else member
 
 
 class Function:
@@ -42,12 +19,22 @@ class Function:
         self.role: str | None = options["group"]
         self.signature = Signature(code, takes_self=takes_self)
         # The user's own `dispatch` may give the ranks other arguments than the caller's.
-        self.is_called_as_declared = not callable(options["dispatch"])
+        self._is_called_as_declared = not callable(options["dispatch"])
+        # Of the calls so far: how many arguments they had by position, and which by keyword if any.
+        self.fitting_shapes: set[object] = set()
         try:
             self.native = _native.Function(name, options, self.signature)
             self._check_whole(options["whole"])
         except ValueError as mistake:
             raise ValueError(f"`{name}`: {mistake}") from None
+
+    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Raise for arguments that do not fit, before any rank has them."""
+        shape = (len(args), *kwargs) if kwargs else len(args)
+        if shape not in self.fitting_shapes and self._is_called_as_declared:
+            self.signature.check(self.name, args, kwargs)
+        if len(self.fitting_shapes) < 64:
+            self.fitting_shapes.add(shape)
 
     def _check_whole(self, whole: list[str]) -> None:
         parameters = self.signature.parameters
@@ -117,7 +104,7 @@ class Worker:
         saving, restoring = sorted(marks, key=marks.__getitem__, reverse=True)
         functions = {attribute: self._method(attribute, DEFAULT_OPTIONS) for attribute in (saving, restoring)}
         for function, args in zip(functions.values(), [(), ("state",)], strict=True):
-            function.signature.check(function.name, args, {})
+            function.check(args, {})
             if function.signature.is_stream:
                 raise ValueError(f"`{function.name}` cannot be a generator; only a `@rankwise.function` can")
         return functions

@@ -1,11 +1,14 @@
-"""The decorators. Each marks what it is given, and returns that same object."""
+"""The decorators. Each marks what it is given, and returns that same object.
 
-from collections.abc import Callable, Coroutine, Sequence
+A worker leaves their checks out. The driver has made them, and importing what they need would slow every start.
+"""
+
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, Unpack, overload
 
-from . import _declarations
-from ._declarations import DEFAULT_OPTIONS, DEFAULT_ROLE, OPTIONS, ROLES, STATE_PART, underlying
-from ._types import Gives, GivesOneResult, KeepsRanksApart, Marked, Options
+from . import _context
+from ._marks import DEFAULT_OPTIONS, DEFAULT_ROLE, OPTIONS, ROLES, STATE_PART, underlying
+from ._types import Gives, GivesOneResult, KeepsRanksApart, Marked, MarkedStream, Options
 
 C = TypeVar("C", bound=type)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -32,12 +35,17 @@ def worker(cls: type | None = None, /, *, group: str | Sequence[str] | None = No
         if not isinstance(cls, type):
             raise TypeError(f"`@rankwise.worker` marks a class, not {cls!r}; name a role as `group=…`")
         setattr(cls, ROLES, roles or getattr(cls, ROLES, [DEFAULT_ROLE]))
-        _declarations.Worker(cls)
+        if not _context.is_in_worker:
+            from ._declarations import Worker
+
+            Worker(cls)
         return cls
 
     return mark if cls is None else mark(cls)
 
 
+@overload
+def function(code: Callable[P, Iterator[R] | AsyncIterator[R]], /) -> MarkedStream[P, tuple[int, R]]: ...  # type: ignore[overload-overlap]
 @overload
 def function(code: Callable[P, Coroutine[Any, Any, R]], /) -> Marked[P, list[R]]: ...
 @overload
@@ -82,7 +90,10 @@ def function(code: Any = None, /, **options: Any) -> Any:
         if isinstance(code, type) or not callable(code):
             raise TypeError(f"`@rankwise.function` marks a function, not {member!r}; give options by keyword")
         # Whether it takes `self` shows only once its class is marked, which checks it again.
-        _declarations.Function(code.__qualname__, code, options, takes_self=False)
+        if not _context.is_in_worker:
+            from ._declarations import Function
+
+            Function(code.__qualname__, code, options, takes_self=False)
         setattr(code, OPTIONS, options)
         return member
 

@@ -35,7 +35,7 @@ class Definition(NamedTuple):
 def define(code: Any, constructor_parameters: list[str], functions: list[Entry]) -> Definition:
     """In the driver."""
     try:
-        pickled, batch_types = dump(code, replaces_classes=True), _batches.dump_registered()
+        pickled, batch_types = dump(code, is_for_spawn=True), _batches.dump_registered()
     except Exception as cause:
         problem = (
             f"`{code.__qualname__}` cannot be sent, with the globals that it uses: {type(cause).__name__}: {cause}"
@@ -55,6 +55,11 @@ def load(definition: Definition) -> Any:
     _batches.learn_registered(definition.batch_types)
     try:
         return pickle.loads(definition.code)
+    except AttributeError as missing:
+        missing.add_note(
+            "what a script has wrapped, as with `functools.lru_cache`, cannot be sent; move it to a module"
+        )
+        raise
     except ModuleNotFoundError as missing:
         missing.add_note(
             "install it on this node, or send it along with `cloudpickle.register_pickle_by_value(module)`"

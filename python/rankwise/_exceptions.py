@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import traceback
 from typing import Any
 
 from ._errors import Error, ErrorKind
@@ -39,6 +38,8 @@ def _pickled(exception: BaseException) -> bytes | None:
 
 
 def _text(exception: BaseException) -> str:
+    import traceback
+
     report = traceback.TracebackException.from_exception(exception)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PACKAGE)]
     # The first line stands for the failure where several are listed.

@@ -1,11 +1,15 @@
 """One spawn's objects: the handle with the user's functions, and the group with the framework's."""
 
-from typing import Any, NoReturn
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import _native
 from ._calls import Method
-from ._declarations import Worker
 from ._errors import Error, ErrorKind
+
+if TYPE_CHECKING:
+    from ._declarations import Worker
 
 
 class Group:

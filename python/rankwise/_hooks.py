@@ -3,9 +3,10 @@
 from pickle import dumps, loads
 from types import CoroutineType
 
-from ._batches import BatchError, cut, is_batch, item_count, join
+from ._batches import BatchError, cut, is_batch, item_count, join, why_whole
+from ._context import of_call
 from ._exceptions import error_from, failure_from
-from ._instance import Instance, end_forked_child
+from ._instance import Instance, as_generator, end_forked_child
 from ._pickling import dump_with_buffers
 from ._reductions import add_up, average
 
@@ -14,6 +15,7 @@ __all__ = [
     "CoroutineType",
     "Instance",
     "add_up",
+    "as_generator",
     "average",
     "cut",
     "dump_with_buffers",
@@ -25,4 +27,8 @@ __all__ = [
     "item_count",
     "join",
     "loads",
+    "set_context",
+    "why_whole",
 ]
+
+set_context = of_call.set

@@ -2,8 +2,9 @@
 
 import gc
 import os
-import traceback
-from collections.abc import Callable, Generator
+import sys
+import types
+from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, NoReturn
 
 from . import _context, _native
@@ -25,24 +26,19 @@ class Instance:
         self._definition = definition
         self._context = context
         self._code = _in_context(context, load, definition)
-        self._object: object = None
-        self.are_streams = [function.is_stream for function in definition.functions]
+        self.functions = [(sys.intern(function.name), function.is_stream) for function in definition.functions]
         _context.of_objects.append(context)
 
-    def build(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def build(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> object:
+        """Give what has the functions as attributes."""
         if isinstance(self._code, type):
-            self._object = _in_context(self._context, self._code, *args, **kwargs)
+            return _in_context(self._context, self._code, *args, **kwargs or {})
+        return types.SimpleNamespace(**{name: self._code for name, _ in self.functions})
 
     def parameter_name(self, function: int | None, position: int) -> str:
         definition = self._definition
         names = definition.constructor_parameters if function is None else definition.functions[function].parameters
         return names[position]
-
-    def call(self, function: int, context: _native.Context, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = self._definition.functions[function].name
-        return _in_context(
-            context, self._code if self._object is None else getattr(self._object, name), *args, **kwargs
-        )
 
     def start_task(self, work: Any, is_stream: bool, context: _native.Context, reporter: _native.Reporter) -> object:
         # Importing asyncio would double the time that a worker takes to start.
@@ -59,16 +55,19 @@ class Instance:
             _in_context(context, generator.close)
         except Exception:  # noqa: BLE001
             # Its reader has gone.
-            traceback.print_exc()
+            sys.excepthook(*sys.exc_info())
 
-    def drop(self) -> None:
-        _in_context(self._context, self._let_go)
+    def drop(self, last_reference: list[object]) -> None:
+        _in_context(self._context, last_reference.clear)
+        # A model is full of cycles, and its memory is to be free when `stop` returns.
+        _in_context(self._context, gc.collect)
+        _context.of_call.set(None)
         _context.of_objects.remove(self._context)
 
-    def _let_go(self) -> None:
-        self._object = None
-        # A model is full of cycles, and its memory is to be free when `stop` returns.
-        gc.collect()
+
+def as_generator(items: Any) -> Any:
+    """A decorator may have made something else of a generator."""
+    return items if isinstance(items, (Generator, AsyncGenerator)) else (item for item in items)
 
 
 def end_forked_child(exception: BaseException | None) -> NoReturn:
@@ -76,5 +75,5 @@ def end_forked_child(exception: BaseException | None) -> NoReturn:
     if isinstance(exception, SystemExit):
         os._exit(exception.code if isinstance(exception.code, int) else exception.code is not None)
     if exception is not None:
-        traceback.print_exception(exception)
+        sys.excepthook(type(exception), exception, exception.__traceback__)
     os._exit(exception is not None)

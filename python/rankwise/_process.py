@@ -5,7 +5,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from . import _native
+from . import _context, _native
 from ._node import note_interpreter
 
 
@@ -16,6 +16,7 @@ def main(drivers_release: str) -> NoReturn:
             "install the same version on every machine"
         )
     del sys.argv[1:]
+    _context.is_in_worker = True
     note_interpreter()
     # The stack of a crash then stands in the error, as the rank's last output.
     faulthandler.enable()

@@ -20,7 +20,11 @@ class Signature:
         is_async_stream = any(map(inspect.isasyncgenfunction, layers))
         self.is_stream = is_async_stream or any(map(inspect.isgeneratorfunction, layers))
         self.is_async = is_async_stream or any(map(inspect.iscoroutinefunction, layers))
-        parameters = list(inspect.signature(function).parameters.values())
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except ValueError:
+            # Many built-in functions do not say.
+            parameters = [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
         if takes_self and parameters and parameters[0].kind is not Parameter.VAR_POSITIONAL:
             del parameters[0]
         self.parameters = {parameter.name: parameter for parameter in parameters}
@@ -29,16 +33,11 @@ class Signature:
         self.takes_any_keyword = any(one.kind is Parameter.VAR_KEYWORD for one in parameters)
         # A decorator may supply arguments, so then only the call itself can tell whether they fit.
         self._to_fit = inspect.Signature(parameters) if len(layers) == 1 else None
-        self._known_to_fit: set[object] = set()
 
     def check(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Raise the `TypeError` that the call would, before any rank has it."""
-        shape = (len(args), *kwargs) if kwargs else len(args)
-        if shape in self._known_to_fit or self._to_fit is None:
-            return
+        """Raise the `TypeError` that the call would."""
         try:
-            self._to_fit.bind(*args, **kwargs)
+            if self._to_fit is not None:
+                self._to_fit.bind(*args, **kwargs)
         except TypeError as problem:
             raise TypeError(f"{name}(): {problem}") from None
-        if len(self._known_to_fit) < 64:
-            self._known_to_fit.add(shape)

@@ -29,14 +29,20 @@ class Options(TypedDict, total=False):
 class Marked(Protocol[P, R_co]):
     """A function whose calls through a handle or `launch` give `R_co`."""
 
+    __rankwise_options__: dict[str, Any]
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
     def __get__(self: "Marked[Concatenate[Any, Q], R]", instance: object, owner: object = None, /) -> Method[Q, R]: ...
 
 
+class MarkedStream(Marked[P, Stream[R_co]], Protocol[P, R_co]):
+    """A type of its own, so that a function that returns `Any` fits overloads that differ, and becomes `Any` itself."""
+
+
 class KeepsRanksApart(Protocol):
     @overload
-    def __call__(self, code: Callable[P, Iterator[R] | AsyncIterator[R]], /) -> Marked[P, Stream[tuple[int, R]]]: ...  # type: ignore[overload-overlap]
+    def __call__(self, code: Callable[P, Iterator[R] | AsyncIterator[R]], /) -> MarkedStream[P, tuple[int, R]]: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, code: Callable[P, Coroutine[Any, Any, R]], /) -> Marked[P, list[R]]: ...
     @overload
@@ -45,7 +51,7 @@ class KeepsRanksApart(Protocol):
 
 class GivesOneResult(Protocol):
     @overload
-    def __call__(self, code: Callable[P, Iterator[R] | AsyncIterator[R]], /) -> Marked[P, Stream[R]]: ...
+    def __call__(self, code: Callable[P, Iterator[R] | AsyncIterator[R]], /) -> MarkedStream[P, R]: ...
     @overload
     def __call__(self, code: Callable[P, Coroutine[Any, Any, R]], /) -> Marked[P, R]: ...
     @overload

@@ -35,14 +35,14 @@ def is_in_event_loop() -> bool:
     return "asyncio" in sys.modules and sys.modules["asyncio"]._get_running_loop() is not None
 
 
-async def next_output(pending: _native.Pending) -> Any:
+async def next_output(pending: _native.Pending, for_result: bool = False) -> Any:
     """As `pending.next()`, without blocking the loop."""
     import asyncio
 
     loop = asyncio.get_running_loop()
     sleepers = _sleepers.get(loop) or _sleepers.setdefault(loop, _Sleepers(loop))
     token = next(_tokens)
-    while (output := pending.try_next(sleepers.notifier, token)) is ...:
+    while (output := pending.try_next(for_result, sleepers.notifier, token)) is ...:
         sleepers.futures[token] = loop.create_future()
         try:
             await sleepers.futures[token]

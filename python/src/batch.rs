@@ -29,6 +29,11 @@ pub fn is_batch(value: &Bound<'_, PyAny>) -> PyResult<bool> {
     hook(intern!(value.py(), "is_batch"))?.call1((value,))?.is_truthy()
 }
 
+/// Why a value that looks like a batch is none.
+pub fn why_whole(value: &Bound<'_, PyAny>) -> Option<String> {
+    ask(intern!(value.py(), "why_whole"), (value,)).ok()?
+}
+
 pub fn sum(py: Python<'_>, values: Vec<Value>) -> Collected<Value> {
     ask(intern!(py, "add_up"), (values.into_iter().map(|value| value.0).collect::<Vec<_>>(),)).map(Value)
 }

@@ -8,9 +8,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use rankwise::__private::collect;
-use rankwise::__private::embedded::{self, Item, Items, Options, Replies};
-use rankwise::{Error, SplitError};
+use rankwise::__private::embedded::{self, Answers, Item, Items, Options, Replies};
+use rankwise::Error;
 use rankwise_rules::Collect;
 
 use crate::batch::sum;
@@ -30,31 +31,37 @@ pub struct CallOptions {
 /// How many items were done, and of how many, oldest first.
 type Progress = Arc<Mutex<VecDeque<(usize, usize)>>>;
 
-/// Its outputs are any number of `(done, total)`, and then [`Answers`].
+/// Its outputs are any number of `(done, total)`, and then `[result]`.
 struct OneResult {
     call: embedded::Call,
+    /// Absent once the call has ended.
+    function: Option<Py<Function>>,
     progress: Option<Progress>,
     /// Held back until all progress has been given.
-    answered: Option<Result<Replies, Error>>,
-    is_over: bool,
+    ending: Option<Output>,
 }
 
 impl Source for OneResult {
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Output> {
         let next_progress = |progress: &Option<Progress>| progress.as_ref()?.lock().pop_front();
         let mut progress = next_progress(&self.progress);
-        if progress.is_none() && !self.is_over {
+        if progress.is_none() && self.function.is_some() {
             if let Poll::Ready(answered) = self.call.poll_answered(cx) {
-                self.answered = Some(answered);
-                self.is_over = true;
+                self.ending = self.function.take().map(|function| match answered {
+                    Ok(replies) => joined(replies, function),
+                    Err(error) => output::<bool>(Err(error)),
+                });
             }
             progress = next_progress(&self.progress);
         }
-        if let Some(progress) = progress {
-            return Poll::Ready(output(Ok(progress)));
-        }
-        let Some(answered) = self.answered.take() else { return Poll::Pending };
-        Poll::Ready(output(answered.map(|replies| Answers(Mutex::new(replies)))))
+        progress
+            .map(|progress| output(Ok(progress)))
+            .or_else(|| self.ending.take())
+            .map_or(Poll::Pending, Poll::Ready)
+    }
+
+    fn has_work(&self) -> bool {
+        self.function.is_some()
     }
 
     fn poll_admitted(&mut self, cx: &Context<'_>) -> Poll<()> {
@@ -62,16 +69,31 @@ impl Source for OneResult {
     }
 
     fn detach(self: Box<Self>) {
-        if !self.is_over {
+        if self.has_work() {
             self.call.detach();
         }
     }
 }
 
-/// Its outputs are `True` once it is open, each `(rank, item)`, and then `None`.
+/// Its result is `True`. Its outputs are each `(rank, item)`, and then `None`.
 enum Stream {
     Opening(embedded::Call),
     Open(Items),
+    Failed(Error),
+}
+
+impl Stream {
+    fn poll_open(&mut self, cx: &mut Context<'_>) -> Poll<Result<&mut Items, Error>> {
+        if let Self::Opening(call) = self {
+            *self = ready!(call.poll_answered(cx))
+                .map_or_else(Self::Failed, |replies| Self::Open(replies.into_items()));
+        }
+        match self {
+            Self::Opening(_) => Poll::Pending,
+            Self::Open(items) => Poll::Ready(Ok(items)),
+            Self::Failed(error) => Poll::Ready(Err(error.clone())),
+        }
+    }
 }
 
 fn decoded(item: Item) -> Output {
@@ -83,16 +105,18 @@ fn decoded(item: Item) -> Output {
 
 impl Source for Stream {
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Output> {
-        Poll::Ready(match self {
-            Self::Opening(call) => {
-                let opened = ready!(call.poll_answered(cx));
-                output(opened.map(|replies| *self = Self::Open(replies.into_items())).map(|()| true))
-            }
-            Self::Open(items) => match ready!(items.poll_next(cx)).transpose() {
-                Ok(Some(item)) => decoded(item),
-                end => output(end.map(|_| None::<bool>)),
-            },
+        let item = match ready!(self.poll_open(cx)) {
+            Ok(items) => ready!(items.poll_next(cx)).transpose(),
+            Err(error) => Err(error),
+        };
+        Poll::Ready(match item {
+            Ok(Some(item)) => decoded(item),
+            end => output(end.map(|_| None::<bool>)),
         })
+    }
+
+    fn poll_result(&mut self, cx: &mut Context<'_>) -> Poll<Output> {
+        self.poll_open(cx).map(|opened| output(opened.map(|_| true)))
     }
 
     fn poll_admitted(&mut self, cx: &Context<'_>) -> Poll<()> {
@@ -123,39 +147,37 @@ pub fn start(
     Ok(if function.get().declaration.is_stream {
         Pending::new(Stream::Opening(call))
     } else {
-        Pending::new(OneResult { call, progress, answered: None, is_over: false })
+        Pending::new(OneResult { call, function: Some(function.clone().unbind()), progress, ending: None })
     })
 }
 
-/// The ranks' results, still encoded. One thread gets it.
-#[pyclass(frozen, module = "rankwise._native")]
-pub struct Answers(Mutex<Replies>);
+/// Decodes the ranks' results, and joins them as the function's `collect` says.
+fn join(py: Python<'_>, replies: &mut Replies, function: &Function) -> PyResult<Py<PyAny>> {
+    let mut values = Vec::new();
+    for (rank, payload) in replies.take_results() {
+        let value = decode(py, payload).map_err(|cause| raise(py, &replies.unreadable(rank, &cause)))?;
+        values.push(Value(value.unbind()));
+    }
+    let answers = Answers { values, sizes: replies.take_item_counts() };
+    let listed = |values: Vec<Value>| PyList::new(py, values.into_iter().map(|value| value.0));
+    let joined = match function.declaration.collect() {
+        Collect::None => return listed(answers.values)?.into_py_any(py),
+        Collect::Custom => return function.collect.call1(py, (listed(answers.values)?,)),
+        Collect::First => collect::first(answers),
+        Collect::Flatten => collect::flatten(answers),
+        Collect::Mean => collect::mean(answers),
+        Collect::Sum => sum(py, answers.values),
+    };
+    joined.map(|value| value.0).map_err(|cause| raise(py, &replies.unjoinable(&cause)))
+}
 
-#[pymethods]
-impl Answers {
-    /// Decodes them, and joins them as the function's `collect` says.
-    fn join(&self, py: Python<'_>, function: &Function) -> PyResult<Py<PyAny>> {
-        let mut replies = self.0.lock();
-        let mut values = Vec::new();
-        for (rank, payload) in replies.take_results() {
-            let value = decode(py, payload).map_err(|cause| raise(py, &replies.unreadable(rank, &cause)))?;
-            values.push(Value(value.unbind()));
+fn joined(mut replies: Replies, function: Py<Function>) -> Output {
+    Box::new(move |py| {
+        let result = join(py, &mut replies, function.get());
+        // After the join, since the user's `collect` may fetch from a free function's processes.
+        if let Some(stop) = replies.take_stop() {
+            Pending::once(async { output(stop.await) }).next(py, false)?;
         }
-        let answers = embedded::Answers { values, sizes: replies.take_item_counts() };
-        let listed = |values: Vec<Value>| values.into_iter().map(|value| value.0).collect::<Vec<_>>();
-        let joined: Result<Value, SplitError> = match function.declaration.collect() {
-            Collect::None => return listed(answers.values).into_py_any(py),
-            Collect::Custom => return function.collect.call1(py, (listed(answers.values),)),
-            Collect::First => collect::first(answers),
-            Collect::Flatten => collect::flatten(answers),
-            Collect::Mean => collect::mean(answers),
-            Collect::Sum => sum(py, answers.values),
-        };
-        joined.map(|value| value.0).map_err(|cause| raise(py, &replies.unjoinable(&cause)))
-    }
-
-    /// For a free function: what stops its processes.
-    fn take_stop(&self) -> Option<Pending> {
-        self.0.lock().take_stop().map(|stop| Pending::once(async { output(stop.await) }))
-    }
+        PyList::new(py, [result?]).map(Bound::into_any)
+    })
 }

@@ -10,7 +10,7 @@ use rankwise_proto::schema::{FunctionSchema, Language, SnapshotFunctions, Target
 use rankwise_rules::{CONCURRENT_CALLS, Collect, Declaration, Dispatch, Execute, Runners};
 use rankwise_transport::payload::Payload;
 
-use crate::batch::is_batch;
+use crate::batch::{is_batch, why_whole};
 use crate::errors::describe;
 use crate::pickle::{CODEC, Value};
 
@@ -199,9 +199,16 @@ impl Function {
             });
         }
         if columns.iter().all(|column| column.is_whole()) {
-            let problem =
-                "there is no argument to cut; pass a list, an array or a tensor, or use `dispatch=\"all\"`";
-            return Err(Unsendable(problem.to_owned()));
+            let reason = given.values().enumerate().find_map(|(position, value)| {
+                Some(format!(
+                    "in `{}`, {}",
+                    self.name_of(position, given.0.len(), &keywords),
+                    why_whole(&value)?
+                ))
+            });
+            let fix =
+                reason.as_deref().unwrap_or("pass a list, an array or a tensor, or use `dispatch=\"all\"`");
+            return Err(Unsendable(format!("there is no argument to cut; {fix}")));
         }
         Ok(columns)
     }

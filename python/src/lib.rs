@@ -19,12 +19,11 @@ mod pending;
 mod pickle;
 mod process;
 mod remote;
+mod scalars;
 mod waiters;
 
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
-    #[pymodule_export]
-    use crate::call::Answers;
     #[pymodule_export]
     use crate::cluster::{Cluster, Config, Group};
     #[pymodule_export]

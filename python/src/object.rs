@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyString, PyTuple};
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::failure::Failure;
 use rankwise_proto::ids::FunctionId;
@@ -35,7 +35,7 @@ fn returned<T>(py: Python<'_>, outcome: PyResult<T>) -> Result<T, Failure> {
     outcome.map_err(|exception| failure(py, exception))
 }
 
-type Arguments<'py> = (Bound<'py, PyTuple>, Bound<'py, PyDict>);
+type Arguments<'py> = (Bound<'py, PyTuple>, Option<Bound<'py, PyDict>>);
 
 /// `name_of` names the parameter at a position.
 fn arguments<'py>(
@@ -73,8 +73,7 @@ fn arguments<'py>(
         ));
     }
     let pack = || {
-        let kwargs = PyDict::new(py);
-        keywords.iter().zip(by_keyword).try_for_each(|(name, value)| kwargs.set_item(name, value))?;
+        let kwargs = has_keywords.then(|| keywords.iter().zip(by_keyword).into_py_dict(py)).transpose()?;
         Ok((PyTuple::new(py, values)?, kwargs))
     };
     pack().map_err(|exception| failure(py, exception))
@@ -83,8 +82,10 @@ fn arguments<'py>(
 /// The package's `Instance`.
 struct Instance {
     instance: Py<PyAny>,
-    /// By function.
-    are_streams: Vec<bool>,
+    /// Each one's attribute, and whether it is a stream.
+    functions: Vec<(Py<PyString>, bool)>,
+    /// What has those attributes. Absent while it is being built.
+    object: Option<Py<PyAny>>,
 }
 
 fn construct(call: &mut Invocation) -> Result<Box<dyn Object>, Failure> {
@@ -94,11 +95,11 @@ fn construct(call: &mut Invocation) -> Result<Box<dyn Object>, Failure> {
         let prepared =
             hook(intern!(py, "Instance")).and_then(|prepare| prepare.call1((definition.0, context)));
         let instance = returned(py, prepared)?;
-        let are_streams = returned(py, instance.getattr("are_streams").and_then(|listed| listed.extract()))?;
-        let object = Instance { instance: instance.unbind(), are_streams };
-        let given = object.arguments(py, None, call)?;
-        returned(py, object.instance.call_method1(py, "build", given))?;
-        Ok(Box::new(object) as Box<dyn Object>)
+        let functions = returned(py, instance.getattr("functions").and_then(|listed| listed.extract()))?;
+        let mut built = Instance { instance: instance.unbind(), functions, object: None };
+        let given = built.arguments(py, None, call)?;
+        built.object = Some(returned(py, built.instance.call_method1(py, "build", given))?);
+        Ok(Box::new(built) as Box<dyn Object>)
     })
 }
 
@@ -131,15 +132,18 @@ impl Instance {
         call: &mut Invocation,
         is_concurrent: bool,
     ) -> Result<Begun, Failure> {
-        let is_stream =
-            *self.are_streams.get(usize::from(function.0)).ok_or_else(|| call.unknown(function))?;
+        let known = self.object.as_ref().zip(self.functions.get(usize::from(function.0)));
+        let (object, &(ref name, is_stream)) = known.ok_or_else(|| call.unknown(function))?;
         Python::attach(|py| {
             let (args, kwargs) = self.arguments(py, Some(function.0), call)?;
             let instance = self.instance.bind(py);
             let run = || {
                 let context = Py::new(py, Context(call.context().clone()))?;
-                let result =
-                    instance.call_method1(intern!(py, "call"), (function.0, &context, args, kwargs))?;
+                hook(intern!(py, "set_context"))?.call1((&context,))?;
+                let mut result = object.bind(py).call_method(name, args, kwargs.as_ref())?;
+                if is_stream {
+                    result = hook(intern!(py, "as_generator"))?.call1((result,))?;
+                }
                 let needs_loop = is_concurrent
                     || result.get_type().is(&hook(intern!(py, "CoroutineType"))?)
                     || is_stream && result.hasattr(intern!(py, "__anext__"))?;
@@ -225,7 +229,9 @@ impl Object for Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         Python::attach(|py| {
-            if let Err(exception) = self.instance.call_method0(py, "drop") {
+            // In a list, so that the package can let go of it in the object's own context.
+            let last_reference = Vec::from_iter(self.object.take());
+            if let Err(exception) = self.instance.call_method1(py, "drop", (last_reference,)) {
                 exception.write_unraisable(py, None);
             }
         });

@@ -1,6 +1,7 @@
 //! Whatever Python waits for, on a thread or in an event loop.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker, ready};
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ pub fn output<T: for<'py> IntoPyObject<'py> + Send + 'static>(outcome: Result<T,
     Box::new(|py| outcome.map_err(|error| raise(py, &error))?.into_bound_py_any(py))
 }
 
-/// It is polled without the GIL, and holds no Python object. Dropping it cancels its work.
+/// It is polled without the GIL. Dropping it cancels its work.
 pub trait Source: Send {
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Output>;
 
@@ -34,7 +35,17 @@ pub trait Source: Send {
         Poll::Ready(())
     }
 
-    /// Nobody can ask for its outputs any more, and nobody has cancelled it.
+    /// What a call's `result` waits for. For a stream that is its opening, which takes none of its outputs.
+    fn poll_result(&mut self, cx: &mut Context<'_>) -> Poll<Output> {
+        self.poll_next(cx)
+    }
+
+    /// Whether dropping it could take a moment.
+    fn has_work(&self) -> bool {
+        true
+    }
+
+    /// Lets the work go on, although nobody can ask for its outputs any more.
     fn detach(self: Box<Self>) {}
 }
 
@@ -53,6 +64,7 @@ struct Shared {
     /// Absent once it is closed.
     source: Mutex<Option<Box<dyn Source>>>,
     waiters: Arc<Waiters>,
+    goes_on_if_dropped: AtomicBool,
 }
 
 type Look<T> = fn(&mut dyn Source, &mut Context<'_>) -> Poll<T>;
@@ -66,7 +78,12 @@ impl Shared {
         let Some(source) = slot.as_deref_mut() else { return Poll::Ready(None) };
         // In a worker this may be inside a tokio task, whose budget nothing would renew.
         let mut looking = tokio::task::unconstrained(std::future::poll_fn(|cx| look(source, cx)));
-        looking.poll_unpin(&mut Context::from_waker(&waker)).map(Some)
+        let polled = looking.poll_unpin(&mut Context::from_waker(&waker));
+        if polled.is_ready() {
+            // What one has found by looking has woken nobody, and others may wait for the same.
+            self.waiters.wake_others();
+        }
+        polled.map(Some)
     }
 
     fn close(&self) {
@@ -97,7 +114,7 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        if let Some(source) = self.source.get_mut().take() {
+        if let Some(source) = self.source.get_mut().take().filter(|_| *self.goes_on_if_dropped.get_mut()) {
             source.detach();
         }
     }
@@ -109,13 +126,21 @@ pub struct Pending(ParentOnly<Shared>);
 
 impl Pending {
     pub fn new(source: impl Source + 'static) -> Self {
-        Self(ParentOnly::new(Shared { source: Mutex::new(Some(Box::new(source))), waiters: Arc::default() }))
+        Self(ParentOnly::new(Shared {
+            source: Mutex::new(Some(Box::new(source))),
+            waiters: Arc::default(),
+            goes_on_if_dropped: AtomicBool::new(false),
+        }))
     }
 
     /// With one output.
     pub fn once(future: impl Future<Output = Output> + Send + 'static) -> Self {
         Self::new(Once(Some(future.boxed())))
     }
+}
+
+fn look(for_result: bool) -> Look<Output> {
+    if for_result { |source, cx| source.poll_result(cx) } else { |source, cx| source.poll_next(cx) }
 }
 
 fn finish(py: Python<'_>, output: Option<Output>) -> PyResult<Bound<'_, PyAny>> {
@@ -125,19 +150,34 @@ fn finish(py: Python<'_>, output: Option<Output>) -> PyResult<Bound<'_, PyAny>> 
 #[pymethods]
 impl Pending {
     /// Blocks for the next output.
-    fn next<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        finish(py, self.0.get(py)?.wait(py, |source, cx| source.poll_next(cx))?)
+    #[pyo3(signature = (for_result = false))]
+    pub fn next<'py>(&self, py: Python<'py>, for_result: bool) -> PyResult<Bound<'py, PyAny>> {
+        finish(py, self.0.get(py)?.wait(py, look(for_result))?)
     }
 
     /// The next output, or else `...`, and then `token` is woken when it is worth another try.
-    fn try_next<'py>(&self, py: Python<'py>, notifier: &Notifier, token: u64) -> PyResult<Bound<'py, PyAny>> {
+    fn try_next<'py>(
+        &self,
+        py: Python<'py>,
+        for_result: bool,
+        notifier: &Notifier,
+        token: u64,
+    ) -> PyResult<Bound<'py, PyAny>> {
         let shared = self.0.get(py)?;
-        match py.detach(|| {
-            shared.poll(Waiter::Task(notifier.0.clone(), token), |source, cx| source.poll_next(cx))
-        }) {
+        match py.detach(|| shared.poll(Waiter::Task(notifier.0.clone(), token), look(for_result))) {
             Poll::Ready(output) => finish(py, output),
             Poll::Pending => Ok(py.Ellipsis().into_bound(py)),
         }
+    }
+
+    /// Lets a call go on if this is dropped. Returns whether it has room in its group's window.
+    fn leave_running(&self, py: Python<'_>) -> PyResult<bool> {
+        let shared = self.0.get(py)?;
+        shared.goes_on_if_dropped.store(true, Ordering::Relaxed);
+        let has_room = |source: &mut Box<dyn Source>| {
+            source.poll_admitted(&Context::from_waker(Waker::noop())).is_ready()
+        };
+        Ok(shared.source.lock().as_mut().is_none_or(has_room))
     }
 
     /// Blocks until a call has room in its group's window.
@@ -148,7 +188,13 @@ impl Pending {
     /// Cancels whatever is left of the work.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let shared = self.0.get(py)?;
-        py.detach(|| shared.close());
+        let is_spent =
+            shared.source.try_lock().is_some_and(|source| !source.as_ref().is_some_and(|one| one.has_work()));
+        if is_spent {
+            shared.close();
+        } else {
+            py.detach(|| shared.close());
+        }
         Ok(())
     }
 }

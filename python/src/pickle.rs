@@ -14,6 +14,7 @@ use rankwise_worker::value::ValueCodec;
 use crate::errors::describe;
 use crate::hooks::hook;
 use crate::memory::{Exported, Received, unchanged_block};
+use crate::scalars;
 
 const PROTOCOL: u8 = 5;
 
@@ -102,7 +103,12 @@ fn attach_all(py: Python<'_>, buffers: &[Exported]) -> io::Result<Vec<Place>> {
 }
 
 fn write(value: &Bound<'_, PyAny>, into: &mut Vec<u8>) -> PyResult<()> {
-    let py = value.py();
+    let (py, start) = (value.py(), into.len());
+    into.extend_from_slice(&0_u32.to_le_bytes());
+    if scalars::write(value, into).is_some() {
+        return Ok(());
+    }
+    into.truncate(start);
     let (pickle, places) = if is_plain(value, 6, &mut (1 << 20)) {
         (hook(intern!(py, "dumps"))?.call1((value, PROTOCOL))?, Vec::new())
     } else {
@@ -123,6 +129,9 @@ fn read<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
     let (count, rest) = bytes.split_first_chunk().ok_or_else(damaged)?;
     let table_len = u32::from_le_bytes(*count) as usize * size_of::<Place>();
     let (table, pickle) = rest.split_at_checked(table_len).ok_or_else(damaged)?;
+    if let Some(scalar) = scalars::read(py, pickle) {
+        return Ok(scalar);
+    }
     let pickle = PyBytes::new_with(py, pickle.len(), |bytes| {
         bytes.copy_from_slice(pickle);
         Ok(())

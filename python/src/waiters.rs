@@ -58,6 +58,13 @@ impl Waiters {
             waiters.push(waiter);
         }
     }
+
+    /// For one of them, who needs no waking itself.
+    pub fn wake_others(self: &Arc<Self>) {
+        if self.0.lock().len() > 1 {
+            self.wake_by_ref();
+        }
+    }
 }
 
 impl Wake for Waiters {

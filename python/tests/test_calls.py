@@ -167,6 +167,8 @@ def test_wrong_arguments_are_refused_before_any_rank_runs(three, modes):
     assert isinstance(caught.value.__cause__, TypeError)
     with fails("ARGUMENT", "argument `bias` cannot be sent"):
         three.spawn(Modes, threading.Lock())
+    with fails("ARGUMENT", "pass its `result()`"):
+        modes.note(modes.notes.start())
     with fails("ARGUMENT", "no argument to cut"):
         modes.busy("text")
     with fails("ARGUMENT", "`batches[0]` has 1 items, but `batches[1]` has 2", "whole="):
@@ -175,7 +177,7 @@ def test_wrong_arguments_are_refused_before_any_rank_runs(three, modes):
         modes.custom([1])
     with fails("ARGUMENT", "rank"):
         modes.notes.options(on_rank=3)()
-    for options in {"timeout": -1}, {"timeout": float("nan")}, {"on_rank": -1}:
+    for options in {"timeout": -1}, {"timeout": "5"}, {"timeout": float("nan")}, {"on_rank": -1}:
         with pytest.raises(ValueError, match="cannot be"):
             modes.notes.options(**options)
     assert modes.notes.options(timeout=float("inf"))() == [[]] * 3
@@ -247,7 +249,8 @@ def test_a_free_function_is_launched_and_its_processes_end():
     with rw.Cluster(cpu=2) as cluster:
         assert cluster.launch(count_words, ["a b", "c", "d e f"]) == 6
         assert cluster.launch.options(on_rank=1).start(count_words, lines=["a"]).result() == 1
-        pids = cluster.launch(lambda: os.getpid())
+        assert cluster.launch(max, 1, 2) == [2, 2]
+        pids = cluster.launch(os.getpid)
         assert len(set(pids)) == 2 and not any(os.path.exists(f"/proc/{pid}") for pid in pids)
         fetching = rw.function(collect=lambda parts: [part.fetch() for part in parts])
         assert cluster.launch(fetching(lambda: rw.Remote(rw.context().rank))) == [0, 1]

@@ -23,6 +23,7 @@ def test_each_collective_on_arrays_and_tensors(probe, make):
         comm.send(make(own), (comm.rank + 1) % comm.size)
         comm.recv(received, (comm.rank - 1) % comm.size)
         comm.all_reduce(make([]))
+        comm.broadcast(np.frombuffer(bytes(8) if comm.rank == 0 else bytearray(8)))
         made = comm.all_gather(make(own[:1])), comm.reduce_scatter(make(own)), comm.all_to_all(make(own))
         assert all(type(one) is type(total) and one.dtype == total.dtype for one in made)
         return [array.tolist() for array in (total, strided, shared, received, *made)]

@@ -59,7 +59,7 @@ def test_a_class_that_makes_no_sense_raises_at_the_decorator():
 
 TYPED = """
 from collections.abc import AsyncIterator, Iterator
-from typing import assert_type
+from typing import Any, assert_type
 
 import rankwise as rw
 
@@ -84,6 +84,10 @@ class Scorer:
     async def ask(self) -> str:
         return ""
 
+    @rw.function()
+    def echo(self, value: Any) -> Any:
+        return value
+
     @rw.function(collect=longest)
     def name(self) -> str:
         return ""
@@ -92,7 +96,7 @@ class Scorer:
     async def tokens(self) -> AsyncIterator[str]:
         yield ""
 
-    @rw.function()
+    @rw.function
     def numbers(self) -> Iterator[int]:
         yield 1
 
@@ -109,9 +113,11 @@ async def main(cluster: rw.Cluster) -> None:
     assert_type(scorer.score.options(timeout=5).start([], 1).result(), list[float])
     assert_type(await scorer.ask.start(), str)
     assert_type(scorer.name(), int)
+    assert_type(scorer.echo(1), Any)
     assert_type(scorer.tokens(), rw.Stream[str])
     assert_type(scorer.numbers(), rw.Stream[tuple[int, int]])
     assert_type(cluster.launch(count, ["a"]), int)
+    assert_type(cluster.launch(longest, ["a"]), list[int])
     assert_type(rw.Remote([1]).fetch(), list[int])
     cluster.spawn(Scorer, "text")  # type: ignore[arg-type]
     scorer.score(["a"])  # type: ignore[call-arg]

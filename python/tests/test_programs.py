@@ -66,7 +66,44 @@ def test_classes_of_a_script_keep_their_identity_parents_and_source_and_it_runs_
     """
     output = script(source).output()
     assert output.count("the script runs") == 1 and "True group" in output
-    assert 'raise Odd("from the script")' in output
+    assert re.search(r'script_0.py", line \d+, in fail\n +raise Odd\("from the script"\)', output), output
+
+
+def test_a_worker_keeps_what_it_did_to_a_class_and_takes_what_the_driver_changed(script):
+    source = """
+    MODEL, RATE = None, 1
+
+    class Base:
+        cache = {}
+        size = 1
+        @rw.function(execute="first")
+        def state(self, *_):
+            return self.cache, self.size, MODEL, RATE
+
+        def load(self):
+            global MODEL
+            self.cache["key"] = MODEL = "loaded"
+
+    @rw.worker
+    class Actor(Base):
+        def __init__(self):
+            self.load()
+
+    @rw.worker
+    class Reference(Base):
+        pass
+
+    cluster = rw.Cluster(cpu=1)
+    actor = cluster.spawn(Actor)
+    cluster.spawn(Reference)
+    cluster.launch(lambda: Actor.size)
+    assert actor.state(Base()) == ({"key": "loaded"}, 1, "loaded", 1)
+    Base.size = RATE = 2
+    assert actor.state(Base()) == ({"key": "loaded"}, 2, "loaded", 1)
+    assert cluster.spawn(Actor).state() == ({"key": "loaded"}, 2, "loaded", 2)
+    print("passed")
+    """
+    assert script(source).output() == "passed\n"
 
 
 def test_workers_have_the_drivers_interpreter_path_and_arguments_and_import_nothing_large(script, tmp_path):
@@ -217,7 +254,10 @@ talker = rw.Cluster(cpu=1).spawn(Talker)
         assert run(cell) == ""
         for word in ("one", "two", "three") * 5:
             assert run(f"talker.say('{word}');") == f"[default 0] {word.upper()}\n"
-        assert "print(text.upper())" in run("talker.say(None)")
+        assert run("def shout(text):\n    return text.uper()") == ""
+        assert run("class Odd:\n    def upper(self):\n        return shout('')") == ""
+        shown = run("talker.say(Odd())")
+        assert all(line in shown for line in ("print(text.upper())", "return shout('')", "return text.uper()"))
         assert "KeyboardInterrupt" in run(
             "talker.sleep()", lambda text: "sleeping" in text and manager.interrupt_kernel()
         )

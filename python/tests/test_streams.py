@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import itertools
 import threading
 
@@ -121,6 +122,16 @@ def test_several_ranks_give_their_items_with_their_rank_and_a_failure_comes_last
     with fails("METHOD", "ZeroDivisionError", "yield 1 / item", rank=1):
         next(stream)
     assert list(stream) == []
+
+
+def test_threads_that_wait_for_one_stream_to_open_take_none_of_its_items(server):
+    held = server.count(None)
+    queued = server.count.start(3)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        waits = [pool.submit(queued.result) for _ in range(3)]
+        eventually(lambda: all(wait.running() for wait in waits))
+        held.close()
+    assert [list(wait.result()) for wait in waits] == [[0, 1, 2], [], []]
 
 
 def test_concurrent_functions_interleave(server):

@@ -69,9 +69,17 @@ def test_an_array_arrives_equal_and_writable(probe, array):
     assert back.flags.writeable and back.flags.aligned and probe.one(lambda got: got.flags.writeable, array)
 
 
+def test_scalars_and_lists_of_them_arrive_as_they_were(probe):
+    numbers = [0, -1, 2**31 - 1, -(2**31), 2**31, 2**70, -0.0, 0.1, float("inf"), True, False, None]
+    texts = ["", ".", "é😀", "a" * 255, "a" * 256, "\udce9", b"bytes"]
+    for value in *numbers, *texts, [], numbers[:4], numbers[6:], numbers, texts[:4], texts, [[1]]:
+        assert repr(probe.echo(value)) == repr(value)
+
+
 TENSORS = {
     "bfloat16": torch.arange(50_000).bfloat16(),
     "transposed": torch.arange(6.0).reshape(2, 3).T,
+    "channels last": torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
     "expanded": torch.ones(1).expand(4),
     "scalar": torch.tensor(True),
     "empty": torch.empty(0, 2, dtype=torch.int8),
@@ -86,7 +94,7 @@ TENSORS = {
 def test_a_tensor_arrives_equal(probe, tensor):
     back = probe.echo(tensor)
     assert (type(back), back.requires_grad, back.layout) == (type(tensor), tensor.requires_grad, tensor.layout)
-    torch.testing.assert_close(back, tensor, rtol=0, atol=0)
+    torch.testing.assert_close(back, tensor, rtol=0, atol=0, check_stride=tensor.ndim == 4)
 
 
 def test_a_model_arrives_with_tied_weights_and_trains(probe):
@@ -216,6 +224,8 @@ def test_what_is_no_batch_goes_whole(probe):
         assert probe.mapped(lambda items, value: [value for _ in items], [1, 2, 3], value) == [value] * 3
     with fails("ARGUMENT", "`batch`: its `a` has 1 items, but its `b` has 2"):
         probe.parts({"a": [1], "b": [1, 2]})
+    with fails("ARGUMENT", "no argument to cut; in `batch`, `rate`: a value of type `float`", "register_split"):
+        probe.parts({"a": [1], "rate": 0.5})
 
 
 def test_results_are_joined_field_by_field_or_refused_by_name(probe):
@@ -224,6 +234,8 @@ def test_results_are_joined_field_by_field_or_refused_by_name(probe):
     assert type(joined) is Pair and (joined.numbers.dtype, joined.texts) == (np.int64, ["1", "2"])
     assert probe.mapped(lambda items: items or None, [1, 2]) == [1, 2]
     assert probe.mapped(lambda items: None, [1, 2]) is None
+    filtered = probe.mapped(lambda items: {"ids": np.array([item for item in items if item])}, [0, 2**60 + 1, 0])
+    assert filtered["ids"].tolist() == [2**60 + 1]
     with fails("METHOD", "cannot be joined", "`loss`: a value of type `float` is no batch"):
         probe.mapped(lambda items: {"items": items, "loss": 0.5}, [1, 2, 3])
     with fails("METHOD", "some parts are `None`"):

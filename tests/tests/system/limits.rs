@@ -101,6 +101,22 @@ fn a_driver_that_is_out_of_memory_says_so() {
 }
 
 #[test]
+fn a_launcher_that_is_out_of_memory_says_so_at_every_step() {
+    let mut errors = Vec::new();
+    for limit in (8 << 20..1 << 30).step_by(512 << 10) {
+        let mut command = clean("prlimit");
+        command.args([&format!("--as={limit}"), "--core=0", env!("CARGO_BIN_EXE_rankwise-under-test")]);
+        match Program::start(command.args(["run", "--no-python", "true"])).finish() {
+            (Some(0), _) => break,
+            (Some(1), output) => errors.push(output),
+            // The loader or the allocator has given up, before Rankwise could say anything.
+            _ => {}
+        }
+    }
+    assert!(!errors.is_empty() && errors.iter().all(|error| error.contains("memory")), "{errors:#?}");
+}
+
+#[test]
 fn a_state_folder_that_is_not_utf8_works() {
     let folder = tempfile::tempdir().unwrap();
     let state = folder.path().join(std::ffi::OsStr::from_bytes(b"caf\xe9"));

@@ -5,8 +5,10 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use memmap2::MmapRaw;
+use parking_lot::Mutex;
 
 use super::block::Block;
 
@@ -68,13 +70,24 @@ impl PrivateView {
     }
 }
 
+/// It stays open, since opening it costs more than a look. A forked child must not read its parent's.
+fn pagemap() -> io::Result<Arc<File>> {
+    static OPEN: Mutex<Option<(u32, Arc<File>)>> = Mutex::new(None);
+    let own = std::process::id();
+    let mut open = OPEN.lock();
+    match &*open {
+        Some((pid, file)) if *pid == own => Ok(file.clone()),
+        _ => Ok(open.insert((own, Arc::new(File::open("/proc/self/pagemap")?))).1.clone()),
+    }
+}
+
 /// A page that was written is the process's own, and no longer the file's.
 fn has_written_page(addresses: &Range<usize>) -> io::Result<bool> {
     let page = rustix::param::page_size();
     let pages = addresses.start / page..addresses.end.div_ceil(page);
     let mut entries = vec![0_u64; pages.len()];
     let offset = (pages.start * size_of::<u64>()) as u64;
-    File::open("/proc/self/pagemap")?.read_exact_at(bytemuck::cast_slice_mut(&mut entries), offset)?;
+    pagemap()?.read_exact_at(bytemuck::cast_slice_mut(&mut entries), offset)?;
     Ok(entries.iter().any(|entry| entry & PRESENT_OR_SWAPPED != 0 && entry & OF_THE_FILE == 0))
 }
 

@@ -1,0 +1,54 @@
+"""The pickler for any value. Code goes by value where another process could not import it."""
+
+import functools
+import linecache
+import sys
+from collections.abc import Callable
+from types import AsyncGeneratorType, CodeType, FunctionType, GeneratorType
+from typing import Any
+
+import cloudpickle
+
+from . import _arrays, _classes
+
+
+def _code_with_source(build: Callable[..., CodeType], fields: tuple[Any, ...], file: str, lines: list[str]) -> CodeType:
+    if lines:
+        # With no time of modification, the entry is never checked against a file.
+        linecache.cache[file] = (0, None, lines, file)
+    # cloudpickle leaves the file's name out.
+    return build(*fields).replace(co_filename=file)
+
+
+@functools.cache
+def _send_by_value_unless_importable(module_name: str) -> None:
+    """A module that was loaded from a path is in `sys.modules`, which is all that cloudpickle asks."""
+    module = sys.modules.get(module_name)
+    package = module_name.partition(".")[0]
+    if package == "__main__" or not str(getattr(module, "__file__", None)).endswith(".py"):
+        return
+    if all(finder.find_spec(package, None) is None for finder in sys.meta_path if hasattr(finder, "find_spec")):
+        cloudpickle.register_pickle_by_value(module)
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    is_for_spawn = False
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (type, FunctionType)):
+            return self._reduce_definition(value)
+        if isinstance(value, CodeType):
+            file = value.co_filename
+            return _code_with_source, (*self.dispatch_table[CodeType](value), file, linecache.getlines(file))
+        if isinstance(value, (GeneratorType, AsyncGeneratorType)):
+            raise TypeError("a generator cannot be pickled; make it a list, or for a stream write `yield from` it")
+        return _arrays.reduce(value) or NotImplemented
+
+    def _reduce_definition(self, value: type | FunctionType) -> Any:
+        if isinstance(value.__module__, str):
+            _send_by_value_unless_importable(value.__module__)
+        reduced = super().reducer_override(value)
+        if not (isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6):
+            return reduced
+        versions = _classes.versions_to_send(value, is_spawned=self.is_for_spawn)
+        return *reduced[:5], functools.partial(_classes.take_state, reduced[5], versions)
