@@ -50,6 +50,7 @@ impl Module {
                 }
                 return;
             }
+            UseTree::Glob(_) if path == ["pyo3", "prelude"] => return,
             UseTree::Glob(_) => panic!("`use {}::*` hides what is imported; name the items", path.join("::")),
             UseTree::Name(leaf) => (&leaf.ident, None),
             UseTree::Rename(leaf) => (&leaf.ident, Some(leaf.rename.to_string())),

@@ -75,7 +75,8 @@ fn other_python(hosts: &Hosts) -> PathBuf {
 fn a_node_with_another_python_is_refused_by_name() {
     let hosts = Hosts::new(2);
     let _first = Program::start(hosts.job_node(0, 2, python()).arg(JOB));
-    let (status, output) = Program::start(hosts.job_node(1, 2, other_python(&hosts)).arg(JOB)).finish();
+    let join = ["-c", "import rankwise; rankwise.init()"];
+    let (status, output) = Program::start(hosts.job_node(1, 2, other_python(&hosts)).args(join)).finish();
     assert_eq!(status, Some(2), "{output}");
     assert_says!(output, "h1", "it runs Python 3.", "node 0 runs Python 3.", "install the same versions");
 }

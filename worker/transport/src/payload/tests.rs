@@ -128,7 +128,8 @@ fn a_lead_that_is_unknown_or_wrong_is_refused() {
         bytes[at] = byte;
         Payload::from(bytes).value::<Vec<u32>>().unwrap_err().to_string()
     };
-    for byte in [0, 2, 15, 30, 255] {
+    assert_eq!(changed(0, 2), "it is a pickle, which only Python can read");
+    for byte in [0, 3, 15, 30, 255] {
         assert_eq!(changed(0, byte), format!("it has an encoding that is not known here ({byte})"));
     }
     assert_eq!(changed(1, 3), "it ends inside a number");
