@@ -16,13 +16,21 @@ pub fn worker(options: TokenStream, item: TokenStream) -> TokenStream {
     let mut item = syn::parse_macro_input!(item as syn::Item);
     let glue = match &mut item {
         syn::Item::Impl(block) => parse::worker(options.into(), block).map(|worker| expand::worker(&worker)),
+        syn::Item::Trait(declared) => {
+            let glue = parse::python_worker(options.into(), declared).map(|worker| expand::worker(&worker));
+            // Nothing implements it. It stays for the sake of its documentation, and of the names that it uses.
+            declared
+                .attrs
+                .push(syn::parse_quote!(#[allow(dead_code, async_fn_in_trait, clippy::new_ret_no_self)]));
+            glue
+        }
         syn::Item::Struct(syn::ItemStruct { ident, generics, .. })
         | syn::Item::Enum(syn::ItemEnum { ident, generics, .. }) => {
             parse::type_roles(options.into(), generics).map(|roles| expand::type_roles(ident, &roles))
         }
         _ => Err(syn::Error::new(
             proc_macro2::Span::call_site(),
-            "`#[worker]` goes on a struct or on its impl block",
+            "`#[worker]` goes on a struct, on its impl block, or on the trait that declares a Python class",
         )),
     };
     with_glue(&item, glue)

@@ -59,7 +59,8 @@ pub struct Signature {
     pub name: Ident,
     pub takes_self: bool,
     pub changes_self: bool,
-    pub takes_context: bool,
+    /// Its `&Context` parameter.
+    pub context: Option<Span>,
     pub is_async: bool,
     pub arguments: Vec<Argument>,
     /// The return type, or that of the items of a stream, less any `Result`.
@@ -73,11 +74,12 @@ pub struct Signature {
 pub struct Function {
     pub signature: Signature,
     pub options: Options,
+    pub is_python: bool,
 }
 
 impl Function {
     pub fn declaration(&self) -> Declaration {
-        let Self { signature, options } = self;
+        let Self { signature, options, is_python } = self;
         Declaration {
             dispatch: options.dispatch.as_ref().map(|chosen| chosen.value.kind),
             execute: options.execute.as_ref().map(|chosen| chosen.value.kind).unwrap_or_default(),
@@ -87,7 +89,8 @@ impl Function {
             is_concurrent: options.concurrent.is_some(),
             skip_empty: options.skip_empty.is_some(),
             retry: options.retry.is_some(),
-            is_async: signature.is_async,
+            // Whether a Python method is shows at the spawn.
+            is_async: signature.is_async || *is_python,
             is_stream: signature.stream.is_some(),
         }
     }
@@ -98,12 +101,42 @@ pub struct SnapshotPair {
     pub restore: Signature,
 }
 
+/// From `python = "module.Class"`.
+pub struct PythonClass {
+    pub module: String,
+    pub name: String,
+    pub span: Span,
+}
+
+/// The options of one `#[worker(…)]`.
+#[derive(Default)]
+pub struct WorkerOptions {
+    pub roles: Vec<LitStr>,
+    pub python: Option<PythonClass>,
+}
+
+/// What a rank builds.
+pub enum Implementation {
+    Rust(Box<Type>),
+    Python(PythonClass),
+}
+
 pub struct Worker {
     pub name: Ident,
-    pub ty: Type,
+    pub implementation: Implementation,
     /// Empty when the impl block names none, and the struct may.
     pub roles: Vec<LitStr>,
     pub constructor: Option<Signature>,
     pub functions: Vec<Function>,
     pub snapshot_pair: Option<SnapshotPair>,
+}
+
+impl Worker {
+    /// In the order of their ids, each with whether it is concurrent.
+    pub fn signatures(&self) -> impl Iterator<Item = (&Signature, bool)> {
+        let functions = self.functions.iter().map(|one| (&one.signature, one.options.concurrent.is_some()));
+        functions.chain(
+            self.snapshot_pair.iter().flat_map(|pair| [(&pair.snapshot, false), (&pair.restore, false)]),
+        )
+    }
 }

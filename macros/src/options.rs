@@ -8,7 +8,7 @@ use syn::parse::Parser;
 use syn::spanned::Spanned;
 use syn::{Error, LitStr, Path, Result, Token};
 
-use crate::model::{Chosen, Mode, Options};
+use crate::model::{Chosen, Mode, Options, PythonClass, WorkerOptions};
 
 const FUNCTION_OPTIONS: &[&str] = &[
     "dispatch",
@@ -23,37 +23,47 @@ const FUNCTION_OPTIONS: &[&str] = &[
     "concurrent",
 ];
 
-/// The roles of `#[worker(group = …)]`.
-pub fn roles(tokens: TokenStream) -> Result<Vec<LitStr>> {
-    let mut roles = None;
-    let parser = syn::meta::parser(|meta| {
-        if !meta.path.is_ident("group") {
-            return Err(unknown(
-                "option",
-                &meta.path.to_token_stream().to_string(),
-                meta.path.span(),
-                &["group"],
-            ));
-        }
-        let input = value(&meta, "group = \"sampler\"")?;
-        if !input.peek(syn::token::Bracket) {
-            return once(&meta, &mut roles, vec![role(input)?]);
-        }
-        let list;
-        let brackets = syn::bracketed!(list in input);
-        let listed: Vec<LitStr> = list.parse_terminated(role, Token![,])?.into_iter().collect();
-        if listed.is_empty() {
-            return Err(Error::new(brackets.span.join(), "name at least one role, or leave `group` out"));
-        }
-        for (index, role) in listed.iter().enumerate() {
-            if listed[..index].iter().any(|earlier| earlier.value() == role.value()) {
-                return Err(Error::new(role.span(), "this role is listed twice; remove one"));
-            }
-        }
-        once(&meta, &mut roles, listed)
+/// The options of `#[worker(…)]`.
+pub fn worker(tokens: TokenStream) -> Result<WorkerOptions> {
+    let (mut roles, mut python) = (None, None);
+    let parser = syn::meta::parser(|meta| match meta.path.to_token_stream().to_string().as_str() {
+        "group" => once(&meta, &mut roles, role_list(value(&meta, "group = \"sampler\"")?)?),
+        "python" => once(&meta, &mut python, class(value(&meta, "python = \"rewards.Scorer\"")?)?),
+        other => Err(unknown("option", other, meta.path.span(), &["group", "python"])),
     });
     parser.parse2(tokens)?;
-    Ok(roles.unwrap_or_default())
+    Ok(WorkerOptions { roles: roles.unwrap_or_default(), python })
+}
+
+fn role_list(input: syn::parse::ParseStream<'_>) -> Result<Vec<LitStr>> {
+    if !input.peek(syn::token::Bracket) {
+        return Ok(vec![role(input)?]);
+    }
+    let list;
+    let brackets = syn::bracketed!(list in input);
+    let listed: Vec<LitStr> = list.parse_terminated(role, Token![,])?.into_iter().collect();
+    if listed.is_empty() {
+        return Err(Error::new(brackets.span.join(), "name at least one role, or leave `group` out"));
+    }
+    for (index, role) in listed.iter().enumerate() {
+        if listed[..index].iter().any(|earlier| earlier.value() == role.value()) {
+            return Err(Error::new(role.span(), "this role is listed twice; remove one"));
+        }
+    }
+    Ok(listed)
+}
+
+fn class(input: syn::parse::ParseStream<'_>) -> Result<PythonClass> {
+    let span = input.span();
+    let path = input.parse::<LitStr>().map(|path| path.value()).unwrap_or_default();
+    let is_name =
+        |name: &str| !name.is_empty() && name.chars().all(|one| one.is_alphanumeric() || one == '_');
+    match path.rsplit_once('.') {
+        Some((module, name)) if path.split('.').all(is_name) && name != "py" => {
+            Ok(PythonClass { module: module.to_owned(), name: name.to_owned(), span })
+        }
+        _ => Err(Error::new(span, "expected a module and its class in quotes, as in `\"rewards.Scorer\"`")),
+    }
 }
 
 /// The options of `#[function(…)]`.

@@ -4,41 +4,70 @@ use proc_macro2::TokenStream;
 use quote::format_ident;
 use syn::spanned::Spanned;
 use syn::{
-    Attribute, Error, FnArg, GenericArgument, ImplItem, LitStr, Meta, Pat, PathArguments, Result, Type,
+    Attribute, Error, FnArg, GenericArgument, ImplItem, LitStr, Meta, Pat, PathArguments, Result, TraitItem,
+    Type,
 };
 
-use crate::model::{Argument, Function, Signature, SnapshotPair, Stream, Worker};
+use crate::model::{
+    Argument, Function, Implementation, Signature, SnapshotPair, Stream, Worker, WorkerOptions,
+};
 use crate::{options, validate};
 
 /// The roles of a `#[worker]` that stands on the struct.
 pub fn type_roles(options: TokenStream, generics: &syn::Generics) -> Result<Vec<LitStr>> {
     validate::no_generics(generics, "a worker")?;
-    options::roles(options)
+    roles_in_rust(options)
 }
 
-/// One method's attributes of ours.
-struct Markers {
-    method: Vec<Attribute>,
+fn roles_in_rust(options: TokenStream) -> Result<Vec<LitStr>> {
+    let WorkerOptions { roles, python } = options::worker(options)?;
+    let misplaced = "`python` goes on a trait that declares the class's methods; write that in place of this";
+    python.map_or(Ok(roles), |class| Err(Error::new(class.span, misplaced)))
+}
+
+/// A method, with our attributes taken off it.
+struct Method<'a> {
+    sig: &'a syn::Signature,
+    attrs: &'a [Attribute],
+    marks: Vec<Attribute>,
     /// One entry for each parameter.
     whole: Vec<Option<Attribute>>,
 }
 
-pub fn worker(options: TokenStream, block: &mut syn::ItemImpl) -> Result<Worker> {
-    // All markers come off before the first error can return, since the compiler would report each one left.
-    let methods: Vec<(Markers, &syn::ImplItemFn)> = (block.items.iter_mut())
-        .filter_map(|item| if let ImplItem::Fn(method) = item { Some(method) } else { None })
-        .map(|method| {
-            let ours =
-                |attr: &mut Attribute| ["function", "snapshot", "restore"].iter().any(|name| is(attr, name));
-            let markers = Markers {
-                method: method.attrs.extract_if(.., ours).collect(),
-                whole: take_whole(&mut method.sig),
-            };
-            (markers, &*method)
-        })
+impl<'a> Method<'a> {
+    /// Take all methods before the first error can return, since the compiler would report each attribute left.
+    fn take(attrs: &'a mut Vec<Attribute>, sig: &'a mut syn::Signature) -> Self {
+        let ours =
+            |attr: &mut Attribute| ["function", "snapshot", "restore"].iter().any(|name| is(attr, name));
+        let (marks, whole) = (attrs.extract_if(.., ours).collect(), take_whole(sig));
+        Self { sig, attrs, marks, whole }
+    }
+}
+
+pub fn python_worker(options: TokenStream, declared: &mut syn::ItemTrait) -> Result<Worker> {
+    let shape = validate::python_trait(declared);
+    let methods: Vec<Method<'_>> = (declared.items.iter_mut())
+        .filter_map(|item| if let TraitItem::Fn(method) = item { Some(method) } else { None })
+        .map(|method| Method::take(&mut method.attrs, &mut method.sig))
         .collect();
 
-    let roles = options::roles(options)?;
+    let WorkerOptions { roles, python } = options::worker(options)?;
+    let unnamed = "a trait declares a Python class; name it, as in `#[worker(python = \"rewards.Scorer\")]`";
+    let class = python.ok_or_else(|| Error::new(declared.ident.span(), unnamed))?;
+    shape?;
+    if let Some(method) = methods.iter().find(|method| method.marks.is_empty() && method.sig.ident != "new") {
+        return Err(Error::new(method.sig.ident.span(), "nothing can call this; mark it `#[function]`"));
+    }
+    from_methods(&declared.ident, Implementation::Python(class), roles, methods)
+}
+
+pub fn worker(options: TokenStream, block: &mut syn::ItemImpl) -> Result<Worker> {
+    let methods: Vec<Method<'_>> = (block.items.iter_mut())
+        .filter_map(|item| if let ImplItem::Fn(method) = item { Some(method) } else { None })
+        .map(|method| Method::take(&mut method.attrs, &mut method.sig))
+        .collect();
+
+    let roles = roles_in_rust(options)?;
     validate::no_generics(&block.generics, "a worker")?;
     if let Some((_, path, _)) = &block.trait_ {
         return Err(Error::new_spanned(
@@ -49,11 +78,20 @@ pub fn worker(options: TokenStream, block: &mut syn::ItemImpl) -> Result<Worker>
     let name = last_segment(&block.self_ty).filter(|segment| segment.arguments.is_none());
     let name =
         name.ok_or_else(|| Error::new_spanned(&block.self_ty, "a worker is a struct without generics"))?;
+    from_methods(&name.ident, Implementation::Rust(block.self_ty.clone()), roles, methods)
+}
 
+fn from_methods(
+    name: &syn::Ident,
+    implementation: Implementation,
+    roles: Vec<LitStr>,
+    methods: Vec<Method<'_>>,
+) -> Result<Worker> {
+    let is_python = matches!(implementation, Implementation::Python(_));
     let (mut constructor, mut functions, mut snapshot, mut restore) = (None, Vec::new(), None, None);
-    for (markers, method) in methods {
-        let read = || signature(&method.sig, &method.attrs, &markers.whole);
-        match &markers.method[..] {
+    for method in methods {
+        let read = || signature(method.sig, method.attrs, &method.whole);
+        match &method.marks[..] {
             [_, extra, ..] => {
                 return Err(Error::new_spanned(extra, "a method takes one mark; remove this one"));
             }
@@ -65,7 +103,7 @@ pub fn worker(options: TokenStream, block: &mut syn::ItemImpl) -> Result<Worker>
             }
             [] if method.sig.ident == "new" => constructor = Some(read()?),
             [] => {
-                if let Some(whole) = markers.whole.iter().flatten().next() {
+                if let Some(whole) = method.whole.iter().flatten().next() {
                     return Err(Error::new_spanned(
                         whole,
                         "`#[whole]` needs `#[function(dispatch = \"slice\")]`",
@@ -73,8 +111,8 @@ pub fn worker(options: TokenStream, block: &mut syn::ItemImpl) -> Result<Worker>
                 }
             }
             [mark] if is(mark, "function") => {
-                functions
-                    .push(Function { options: options::function(mark_options(mark)?)?, signature: read()? });
+                let options = options::function(mark_options(mark)?)?;
+                functions.push(Function { options, signature: read()?, is_python });
             }
             [mark] => {
                 mark.meta
@@ -88,8 +126,7 @@ pub fn worker(options: TokenStream, block: &mut syn::ItemImpl) -> Result<Worker>
         }
     }
     let snapshot_pair = snapshot_pair(snapshot, restore)?;
-    let ty = (*block.self_ty).clone();
-    let worker = Worker { name: name.ident.clone(), ty, roles, constructor, functions, snapshot_pair };
+    let worker = Worker { name: name.clone(), implementation, roles, constructor, functions, snapshot_pair };
     validate::worker(&worker)?;
     Ok(worker)
 }
@@ -112,6 +149,7 @@ pub fn free_function(options: TokenStream, item: &mut syn::ItemFn) -> Result<Fun
     let function = Function {
         options: options::function(options)?,
         signature: signature(&item.sig, &item.attrs, &whole)?,
+        is_python: false,
     };
     validate::function(&function)?;
     Ok(function)
@@ -157,18 +195,18 @@ fn is_context(ty: &Type) -> bool {
 
 fn signature(sig: &syn::Signature, attrs: &[Attribute], whole: &[Option<Attribute>]) -> Result<Signature> {
     validate::callable(sig)?;
-    let mut takes_context = false;
+    let mut context = None;
     let mut arguments = Vec::new();
     for (input, whole) in sig.inputs.iter().zip(whole) {
         let FnArg::Typed(typed) = input else { continue };
         if is_context(&typed.ty) {
-            if takes_context || !arguments.is_empty() {
+            if context.is_some() || !arguments.is_empty() {
                 return Err(Error::new_spanned(
                     typed,
                     "`&Context` must come before the arguments; move it first",
                 ));
             }
-            takes_context = true;
+            context = Some(typed.ty.span());
             continue;
         }
         let name = match &*typed.pat {
@@ -196,7 +234,7 @@ fn signature(sig: &syn::Signature, attrs: &[Attribute], whole: &[Option<Attribut
         changes_self: sig
             .receiver()
             .is_some_and(|receiver| matches!(&*receiver.ty, Type::Reference(to) if to.mutability.is_some())),
-        takes_context,
+        context,
         is_async: sig.asyncness.is_some(),
         arguments,
         value,

@@ -3,9 +3,9 @@
 use proc_macro2::Span;
 use rankwise_rules::Part;
 use syn::visit::Visit;
-use syn::{Error, Result, Type};
+use syn::{Error, Result, TraitItem, Type};
 
-use crate::model::{Function, Signature, SnapshotPair, Worker};
+use crate::model::{Function, Implementation, Signature, SnapshotPair, Worker};
 
 fn refuse(span: Option<Span>, message: &str) -> Result<()> {
     span.map_or(Ok(()), |span| Err(Error::new(span, message)))
@@ -18,6 +18,38 @@ pub fn no_generics(generics: &syn::Generics, what: &str) -> Result<()> {
     let message =
         format!("{what} cannot be generic, because another process must find it; use concrete types");
     Err(Error::new_spanned(&generics.params, message))
+}
+
+/// What of a trait has no meaning for a Python class.
+pub fn python_trait(declared: &syn::ItemTrait) -> Result<()> {
+    no_generics(&declared.generics, "a worker")?;
+    if !declared.supertraits.is_empty() {
+        return Err(Error::new_spanned(
+            &declared.supertraits,
+            "declare all of the class's functions in one trait",
+        ));
+    }
+    for item in &declared.items {
+        let TraitItem::Fn(method) = item else {
+            return Err(Error::new_spanned(item, "the trait declares only functions; move this out of it"));
+        };
+        if let Some(body) = &method.default {
+            return Err(Error::new_spanned(
+                body,
+                "the Python class has the code; write `;` in place of this",
+            ));
+        }
+        if let syn::ReturnType::Type(_, made) = &method.sig.output
+            && method.sig.ident == "new"
+            && !matches!(&**made, Type::Path(made) if made.path.is_ident("Self"))
+        {
+            return Err(Error::new_spanned(
+                made,
+                "`new` stands for `__init__`, and returns nothing; remove this",
+            ));
+        }
+    }
+    Ok(())
 }
 
 pub fn callable(signature: &syn::Signature) -> Result<()> {
@@ -77,7 +109,7 @@ fn no_stream(signature: &Signature) -> Result<()> {
 }
 
 /// The token that stands for `part`.
-fn span_of(part: Part, Function { signature, options }: &Function) -> Option<Span> {
+fn span_of(part: Part, Function { signature, options, .. }: &Function) -> Option<Span> {
     let over = options.over.as_ref().map(syn::LitStr::span);
     match part {
         Part::Dispatch => options.dispatch.as_ref().map(|chosen| chosen.span).or(over),
@@ -92,7 +124,7 @@ fn span_of(part: Part, Function { signature, options }: &Function) -> Option<Spa
 }
 
 pub fn function(function: &Function) -> Result<()> {
-    let Function { signature, options } = function;
+    let Function { signature, options, .. } = function;
     let declaration = function.declaration();
     let sliced = declaration.dispatch().cuts();
     arguments(signature, sliced)?;
@@ -115,13 +147,15 @@ pub fn function(function: &Function) -> Result<()> {
     )
 }
 
-fn snapshot_pair(SnapshotPair { snapshot, restore }: &SnapshotPair) -> Result<()> {
+/// The state of a Python worker is pickled, so its type may be left out.
+fn snapshot_pair(SnapshotPair { snapshot, restore }: &SnapshotPair, is_python: bool) -> Result<()> {
     refuse(
         (!snapshot.takes_self || !snapshot.arguments.is_empty()).then(|| snapshot.name.span()),
         "a `#[snapshot]` method takes `&self` and no arguments, and returns the state",
     )?;
+    let takes_state = restore.arguments.len() == 1 || is_python && restore.arguments.is_empty();
     refuse(
-        (!restore.takes_self || restore.arguments.len() != 1).then(|| restore.name.span()),
+        (!restore.takes_self || !takes_state).then(|| restore.name.span()),
         "a `#[restore]` method takes `&mut self` and one argument, the state",
     )?;
     no_stream(snapshot).and(no_stream(restore))?;
@@ -130,6 +164,12 @@ fn snapshot_pair(SnapshotPair { snapshot, restore }: &SnapshotPair) -> Result<()
 }
 
 pub fn worker(worker: &Worker) -> Result<()> {
+    let is_python = matches!(worker.implementation, Implementation::Python(_));
+    let mut signatures = worker.constructor.iter().chain(worker.signatures().map(|(signature, _)| signature));
+    refuse(
+        signatures.find_map(|signature| signature.context).filter(|_| is_python),
+        "Python has its context from `rankwise.context()`; remove this parameter",
+    )?;
     if let Some(new) = &worker.constructor {
         refuse(
             new.takes_self.then(|| new.name.span()),
@@ -155,5 +195,5 @@ pub fn worker(worker: &Worker) -> Result<()> {
             ));
         }
     }
-    worker.snapshot_pair.as_ref().map_or(Ok(()), snapshot_pair)
+    worker.snapshot_pair.as_ref().map_or(Ok(()), |pair| snapshot_pair(pair, is_python))
 }

@@ -109,6 +109,23 @@ pub use rankwise_macros::test;
 ///
 /// `group = "role"` or `group = ["a", "b"]` names its roles, and the default is `"default"`. That may stand on
 /// the struct instead, with a bare `#[worker]` on the impl block. See the [crate's example](crate).
+///
+/// On a trait, `python = "module.Class"` names an ordinary Python class, whose methods the trait declares.
+///
+/// ```
+/// #[rankwise::worker(group = "reward", python = "rewards.Scorer")]
+/// trait Scorer {
+///     fn new(model: String);
+///
+///     #[function(dispatch = "slice", collect = "flatten")]
+///     fn score(&self, texts: Vec<String>) -> Vec<f32>;
+/// }
+///
+/// async fn score(cluster: &rankwise::Cluster, texts: Vec<String>) -> Result<Vec<f32>, rankwise::Error> {
+///     ScorerGroup::spawn(cluster, "a model".to_owned()).await?.score(texts).await
+/// }
+/// # fn main() {}
+/// ```
 pub use rankwise_macros::worker;
 pub use rankwise_proto::element::{Element, ReduceOp};
 pub use rankwise_proto::error::{Error, ErrorKind};

@@ -58,6 +58,10 @@ def array_from(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str = "C"
     return _library("numpy").ndarray(shape, dtype, _writable(buffer), order=order)
 
 
+def torch_dtype(name: str) -> Any:
+    return getattr(_library("torch"), name)
+
+
 def tensor_from(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
     torch = _library("torch")
     if 0 in shape:
@@ -68,7 +72,7 @@ def tensor_from(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
 def _tensor_arrived(
     buffer: Any, dtype: str, shape: tuple[int, ...], axes: tuple[int, ...], requires_grad: bool, is_parameter: bool
 ) -> Any:
-    tensor = tensor_from(buffer, getattr(_library("torch"), dtype), shape)
+    tensor = tensor_from(buffer, torch_dtype(dtype), shape)
     if axes:
         tensor = tensor.permute([axes.index(axis) for axis in range(len(axes))]).detach()
     if is_parameter:

@@ -3,9 +3,9 @@
 import functools
 import pickle
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
-from . import _arrays, _native
+from . import _arrays, _driver, _native
 from ._pickling import dump
 
 Array = TypeVar("Array")
@@ -53,8 +53,9 @@ class Comm:
     numbers of elements, and not their shapes.
     """
 
-    def __init__(self, comm: _native.Comm) -> None:
+    def __init__(self, comm: _native.Comm, *, may_have_rust_ranks: bool = False) -> None:
         self._comm = comm
+        self._may_have_rust_ranks = may_have_rust_ranks
 
     @property
     def rank(self) -> int:
@@ -72,7 +73,7 @@ class Comm:
 
     def across(self, first: str, second: str) -> "Comm":
         """The ranks of the role `first`, then those of `second`. The other group must ask for the same in a call."""
-        return Comm(self._comm.across(first, second))
+        return Comm(self._comm.across(first, second), may_have_rust_ranks=_driver.is_rust)
 
     def barrier(self) -> None:
         """Wait until every rank is here."""
@@ -112,11 +113,16 @@ class Comm:
     def broadcast_value(self, value: T, root: int = 0) -> T:
         """The `value` of `root`, which may be anything that can be pickled."""
         is_root = self.rank == root
+        if self._may_have_rust_ranks:
+            received = self._comm.broadcast_msgpack(value if is_root else None, root)
+            return value if is_root else cast(T, received)
         pickled = self._comm.broadcast_bytes(dump(value) if is_root else b"", root)
         return value if is_root else pickle.loads(pickled)
 
     def all_gather_values(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order."""
+        if self._may_have_rust_ranks:
+            return self._comm.all_gather_msgpack(value)
         return [pickle.loads(pickled) for pickled in self._comm.all_gather_bytes(dump(value))]
 
     def _share_of(self, rows: int) -> int:

@@ -18,6 +18,8 @@ class Entry(NamedTuple):
     name: str
     is_stream: bool
     parameters: list[str]
+    is_for_rust: bool = False
+    """Whether Rust reads its result."""
 
 
 class Definition(NamedTuple):
@@ -57,7 +59,7 @@ def load(definition: Definition) -> Any:
         return pickle.loads(definition.code)
     except AttributeError as missing:
         missing.add_note(
-            "what a script has wrapped, as with `functools.lru_cache`, cannot be sent; move it to a module"
+            "what a script has wrapped in an object that pickles by name cannot be sent; move it to a module"
         )
         raise
     except ModuleNotFoundError as missing:

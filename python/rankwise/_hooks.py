@@ -7,14 +7,19 @@ from ._batches import BatchError, cut, is_batch, item_count, join, why_whole
 from ._context import of_call
 from ._exceptions import error_from, failure_from
 from ._instance import Instance, as_generator, end_forked_child
+from ._msgpack import array_from_parts, array_parts, as_builtin
 from ._pickling import dump_with_buffers
 from ._reductions import add_up, average
+from ._remote import remote_from
 
 __all__ = [
     "BatchError",
     "CoroutineType",
     "Instance",
     "add_up",
+    "array_from_parts",
+    "array_parts",
+    "as_builtin",
     "as_generator",
     "average",
     "cut",
@@ -27,6 +32,7 @@ __all__ = [
     "item_count",
     "join",
     "loads",
+    "remote_from",
     "set_context",
     "why_whole",
 ]

@@ -5,10 +5,13 @@ import os
 import sys
 import types
 from collections.abc import AsyncGenerator, Callable, Generator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from . import _context, _native
+from . import _context, _driver, _native
 from ._definition import Definition, load
+
+if TYPE_CHECKING:
+    from ._traits import ClassDeclaration
 
 _END = object()
 
@@ -22,23 +25,30 @@ def _in_context(context: _native.Context, function: Callable[..., Any], /, *args
 
 
 class Instance:
-    def __init__(self, definition: Definition, context: _native.Context) -> None:
-        self._definition = definition
+    def __init__(self, definition: "Definition | ClassDeclaration", context: _native.Context) -> None:
         self._context = context
-        self._code = _in_context(context, load, definition)
-        self.functions = [(sys.intern(function.name), function.is_stream) for function in definition.functions]
+        if isinstance(definition, Definition):
+            self._code = _in_context(context, load, definition)
+            self._constructor_parameters, self._entries = definition.constructor_parameters, definition.functions
+        else:
+            # Only here does a worker need `inspect`, which is slow to import.
+            from ._traits import entry_of, find_class
+
+            _driver.is_rust = True
+            self._code = _in_context(context, find_class, definition)
+            self._constructor_parameters = definition["constructor_parameters"]
+            self._entries = [entry_of(method) for method in definition["methods"]]
+        self.functions = [(sys.intern(entry.name), entry.is_stream, entry.is_for_rust) for entry in self._entries]
         _context.of_objects.append(context)
 
     def build(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> object:
         """Give what has the functions as attributes."""
         if isinstance(self._code, type):
             return _in_context(self._context, self._code, *args, **kwargs or {})
-        return types.SimpleNamespace(**{name: self._code for name, _ in self.functions})
+        return types.SimpleNamespace(**{entry.name: self._code for entry in self._entries})
 
     def parameter_name(self, function: int | None, position: int) -> str:
-        definition = self._definition
-        names = definition.constructor_parameters if function is None else definition.functions[function].parameters
-        return names[position]
+        return (self._constructor_parameters if function is None else self._entries[function].parameters)[position]
 
     def start_task(self, work: Any, is_stream: bool, context: _native.Context, reporter: _native.Reporter) -> object:
         # Importing asyncio would double the time that a worker takes to start.

@@ -1,6 +1,7 @@
 """The pickler for any value. Code goes by value where another process could not import it."""
 
 import functools
+import itertools
 import linecache
 import sys
 from collections.abc import Callable
@@ -31,12 +32,27 @@ def _send_by_value_unless_importable(module_name: str) -> None:
         cloudpickle.register_pickle_by_value(module)
 
 
+def _is_importable(wrapper: Any) -> bool:
+    _send_by_value_unless_importable(wrapper.__module__)
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    modules = itertools.accumulate(wrapper.__module__.split("."), "{}.{}".format)
+    return by_value.isdisjoint(modules) and "<" not in wrapper.__qualname__
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     is_for_spawn = False
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (type, FunctionType)):
             return self._reduce_definition(value)
+        if isinstance(value, functools._lru_cache_wrapper) and not _is_importable(value):
+            # By itself it goes by name. Each process fills a cache of its own.
+            attributes = {name: own for name, own in vars(value).items() if name != "cache_parameters"}
+            return _cached, (value.__wrapped__, value.cache_parameters()), attributes
         if isinstance(value, CodeType):
             file = value.co_filename
             return _code_with_source, (*self.dispatch_table[CodeType](value), file, linecache.getlines(file))

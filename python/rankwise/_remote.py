@@ -4,7 +4,7 @@ import functools
 import threading
 from typing import Any, Generic, Self, TypeVar
 
-from . import _batches, _native
+from . import _batches, _driver, _native
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class Remote(Generic[T]):
 
     def __init__(self, value: T) -> None:
         count = _batches.item_count(value) if _batches.is_batch(value) else None
-        self._reference = _native.Remote(value, count)
+        self._reference = _native.Remote(value, count, _driver.is_rust)
         if count is not None:
             _start_cutting()
 
@@ -36,7 +36,7 @@ class Remote(Generic[T]):
         return value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrived, (self._reference.to_reference(),)
+        return remote_from, (self._reference.to_reference(),)
 
     def __copy__(self) -> Self:
         return self
@@ -54,7 +54,7 @@ def _wrap(reference: _native.Remote) -> Remote[Any]:
     return remote
 
 
-def _arrived(reference: bytes) -> Remote[Any]:
+def remote_from(reference: bytes) -> Remote[Any]:
     return _wrap(_native.Remote.from_reference(reference))
 
 

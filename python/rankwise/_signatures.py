@@ -32,7 +32,8 @@ class Signature:
         self.variadic = next((one.name for one in parameters if one.kind is Parameter.VAR_POSITIONAL), None)
         self.takes_any_keyword = any(one.kind is Parameter.VAR_KEYWORD for one in parameters)
         # A decorator may supply arguments, so then only the call itself can tell whether they fit.
-        self._to_fit = inspect.Signature(parameters) if len(layers) == 1 else None
+        self.is_undecorated = len(layers) == 1
+        self._to_fit = inspect.Signature(parameters) if self.is_undecorated else None
 
     def check(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raise the `TypeError` that the call would."""

@@ -8,8 +8,8 @@ use rankwise::__private::embedded::{Averageable, Collected};
 use rankwise::{Split, SplitError};
 
 use crate::errors::describe;
+use crate::format::Value;
 use crate::hooks::hook;
-use crate::pickle::Value;
 
 fn ask<'py, T: FromPyObjectOwned<'py>>(
     name: &Bound<'py, PyString>,

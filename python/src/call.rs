@@ -16,9 +16,9 @@ use rankwise_rules::Collect;
 
 use crate::batch::sum;
 use crate::errors::raise;
+use crate::format::{Value, decode};
 use crate::function::Function;
 use crate::pending::{Output, Pending, Source, output};
-use crate::pickle::{Value, decode};
 
 /// What `options(…)` was given.
 #[derive(FromPyObject)]

@@ -13,10 +13,10 @@ use rankwise_proto::ids::FunctionId;
 use crate::call::{self, CallOptions};
 use crate::errors::raise;
 use crate::fork::{ParentOnly, refuse_if_forked};
+use crate::format::{CODEC, Value};
 use crate::function::{Function, Given, Schema};
 use crate::output::Printer;
 use crate::pending::{Pending, output};
-use crate::pickle::{CODEC, Value};
 
 /// Its one output is an empty tuple.
 fn done(work: impl Future<Output = Result<(), Error>> + Send + 'static) -> Pending {
@@ -131,6 +131,10 @@ impl Cluster {
 
     fn shutdown(&self, py: Python<'_>) -> PyResult<Pending> {
         Ok(done(self.get(py)?.shutdown()))
+    }
+
+    fn abort(&self, py: Python<'_>) -> PyResult<Pending> {
+        Ok(done(embedded::abort(self.get(py)?)))
     }
 
     fn hurry(&self, py: Python<'_>) -> PyResult<()> {

@@ -5,11 +5,13 @@ use half::{bf16, f16};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use rankwise::{Element, Error, ReduceOp};
+use rankwise_proto::element::ElementKind;
 use serde_bytes::ByteBuf;
 
 use crate::errors::raise;
 use crate::fork::refuse_if_forked;
 use crate::memory::{Exported, Memory};
+use crate::msgpack::{from_python, kind_of, list_of, to_python};
 
 #[derive(Clone, Copy)]
 enum Collective {
@@ -110,21 +112,21 @@ impl Comm {
     }
 
     fn run(&self, collective: Collective, Data(buffer, dtype): Data<'_>) -> PyResult<Option<Memory>> {
-        let run_on = match dtype.as_str() {
-            "int8" => Self::run_on::<i8>,
-            "int16" => Self::run_on::<i16>,
-            "int32" => Self::run_on::<i32>,
-            "int64" => Self::run_on::<i64>,
-            "uint8" => Self::run_on::<u8>,
-            "uint16" => Self::run_on::<u16>,
-            "uint32" => Self::run_on::<u32>,
-            "uint64" => Self::run_on::<u64>,
-            "float16" => Self::run_on::<f16>,
-            "bfloat16" => Self::run_on::<bf16>,
-            "float32" => Self::run_on::<f32>,
-            "float64" => Self::run_on::<f64>,
-            "float8_e4m3fn" => Self::run_on::<F8E4M3>,
-            "float8_e5m2" => Self::run_on::<F8E5M2>,
+        let run_on = match kind_of(&dtype) {
+            Some(ElementKind::I8) => Self::run_on::<i8>,
+            Some(ElementKind::I16) => Self::run_on::<i16>,
+            Some(ElementKind::I32) => Self::run_on::<i32>,
+            Some(ElementKind::I64) => Self::run_on::<i64>,
+            Some(ElementKind::U8) => Self::run_on::<u8>,
+            Some(ElementKind::U16) => Self::run_on::<u16>,
+            Some(ElementKind::U32) => Self::run_on::<u32>,
+            Some(ElementKind::U64) => Self::run_on::<u64>,
+            Some(ElementKind::F16) => Self::run_on::<f16>,
+            Some(ElementKind::Bf16) => Self::run_on::<bf16>,
+            Some(ElementKind::F32) => Self::run_on::<f32>,
+            Some(ElementKind::F64) => Self::run_on::<f64>,
+            Some(ElementKind::F8E4M3) => Self::run_on::<F8E4M3>,
+            Some(ElementKind::F8E5M2) => Self::run_on::<F8E5M2>,
             _ if matches!(collective, Collective::AllReduce(_) | Collective::ReduceScatter(_)) => {
                 let problem =
                     format!("values of dtype {dtype} cannot be reduced; convert them to integers or floats");
@@ -191,6 +193,17 @@ impl Comm {
         let mut bytes = ByteBuf::from(bytes);
         self.wait(py, |comm| comm.broadcast_value(&mut bytes, root))?;
         Ok(bytes.into_vec())
+    }
+
+    fn broadcast_msgpack<'py>(&self, value: &Bound<'py, PyAny>, root: usize) -> PyResult<Bound<'py, PyAny>> {
+        let mut sent = from_python(value)?;
+        self.wait(value.py(), |comm| comm.broadcast_value(&mut sent, root))?;
+        to_python(value.py(), &sent)
+    }
+
+    fn all_gather_msgpack<'py>(&self, value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let own = from_python(value)?;
+        list_of(value.py(), self.wait(value.py(), |comm| comm.all_gather_values(&own))?.iter())
     }
 
     fn all_gather_bytes(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<Vec<Vec<u8>>> {

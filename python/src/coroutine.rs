@@ -11,14 +11,15 @@ use rankwise_worker::value::ValueCodec;
 use tokio::sync::mpsc;
 
 use crate::errors::{failure, forget_described};
-use crate::pickle::encode;
+use crate::format::Format;
 
-/// A result or an item, pickled as soon as it is made, before any other task can change it.
+/// A result or an item, encoded as soon as it is made, before any other task can change it.
 pub struct Encoded(Result<Payload, CodecError>);
 
 impl Encoded {
-    pub fn of(value: Bound<'_, PyAny>, is_wanted: bool) -> Self {
-        let encoded = if is_wanted { encode(&value) } else { Ok(Payload::default()) };
+    /// There is no `format` if the caller does not want this rank's answer.
+    pub fn of(value: Bound<'_, PyAny>, format: Option<Format>) -> Self {
+        let encoded = format.map_or_else(|| Ok(Payload::default()), |format| format.encode(&value));
         forget_described();
         Self(encoded)
     }
@@ -35,13 +36,13 @@ pub const ENCODED: ValueCodec<Encoded> = ValueCodec {
 pub struct Reporter {
     /// `None` is the end.
     reports: mpsc::UnboundedSender<Option<Result<Encoded, Failure>>>,
-    is_answer_wanted: bool,
+    format: Option<Format>,
 }
 
 #[pymethods]
 impl Reporter {
     fn value(&self, value: Bound<'_, PyAny>) {
-        let _ = self.reports.send(Some(Ok(Encoded::of(value, self.is_answer_wanted))));
+        let _ = self.reports.send(Some(Ok(Encoded::of(value, self.format))));
     }
 
     fn failure(&self, exception: Bound<'_, PyAny>) {
@@ -65,11 +66,11 @@ pub struct Task {
 impl Task {
     /// `start` gets the reporter, and gives the task's handle.
     pub fn start(
-        is_answer_wanted: bool,
+        format: Option<Format>,
         start: impl FnOnce(Reporter) -> PyResult<Py<PyAny>>,
     ) -> PyResult<Self> {
         let (sender, reports) = mpsc::unbounded_channel();
-        let handle = start(Reporter { reports: sender, is_answer_wanted })?;
+        let handle = start(Reporter { reports: sender, format })?;
         Ok(Self { handle, reports, has_asked: false, has_ended: false })
     }
 

@@ -12,7 +12,7 @@ use rankwise_transport::payload::Payload;
 
 use crate::batch::{is_batch, why_whole};
 use crate::errors::describe;
-use crate::pickle::{CODEC, Value};
+use crate::format::{CODEC, Value};
 
 /// What a function's signature says.
 #[derive(FromPyObject)]

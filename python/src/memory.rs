@@ -14,6 +14,9 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use rankwise_transport::shm::{Block, PrivateView};
 
+/// Other threads may run during a copy of this many bytes.
+pub const LONG_COPY: usize = 1 << 20;
+
 /// The received blocks that are mapped, by their first address. It is locked only with the GIL held.
 static MAPPED: Mutex<BTreeMap<usize, Weak<Received>>> = Mutex::new(BTreeMap::new());
 

@@ -18,8 +18,8 @@ use crate::context::Context;
 use crate::coroutine::{ENCODED, Encoded, Task};
 use crate::errors::{failure, forget_described};
 use crate::fork::is_forked;
+use crate::format::{self, CODEC, Format, Value};
 use crate::hooks::hook;
-use crate::pickle::{self, CODEC, Value};
 
 /// Any class can be built, since its definition comes with its constructor's arguments.
 pub fn find_type(schema: &WorkerSchema) -> Result<(Cow<'static, WorkerSchema>, Constructor), Failure> {
@@ -37,17 +37,18 @@ fn returned<T>(py: Python<'_>, outcome: PyResult<T>) -> Result<T, Failure> {
 
 type Arguments<'py> = (Bound<'py, PyTuple>, Option<Bound<'py, PyDict>>);
 
-/// `name_of` names the parameter at a position.
+/// `name_of` names the parameter at a position. Among pickles, the names of the keywords may come first.
 fn arguments<'py>(
     py: Python<'py>,
     decoder: &mut Decoder,
+    are_pickles: bool,
     name_of: impl Fn(usize) -> Option<String>,
 ) -> Result<Arguments<'py>, Failure> {
     let unreadable = |what: &str, cause| {
         forget_described();
         Failure::new(ErrorKind::Argument, format!("{what} cannot be read: {cause}"))
     };
-    let has_keywords = !decoder.is_at_end() && !decoder.is_at_pickle();
+    let has_keywords = are_pickles && !decoder.is_at_end() && !decoder.is_at_pickle();
     let keywords: Vec<String> = if has_keywords {
         decoder.take().map_err(|cause| unreadable("the keywords", cause))?
     } else {
@@ -55,8 +56,8 @@ fn arguments<'py>(
     };
     let mut values = Vec::new();
     let mut first_unreadable = None;
-    while decoder.is_at_pickle() {
-        let value = pickle::take(py, decoder).unwrap_or_else(|cause| {
+    for _ in 0..decoder.values_left() {
+        let value = format::take(py, decoder).unwrap_or_else(|cause| {
             first_unreadable.get_or_insert((values.len(), cause));
             py.None().into_bound(py)
         });
@@ -79,16 +80,21 @@ fn arguments<'py>(
     pack().map_err(|exception| failure(py, exception))
 }
 
+/// Its attribute, whether it is a stream, and whether Rust reads its result.
+#[derive(FromPyObject)]
+struct Function(Py<PyString>, bool, bool);
+
 /// The package's `Instance`.
 struct Instance {
     instance: Py<PyAny>,
-    /// Each one's attribute, and whether it is a stream.
-    functions: Vec<(Py<PyString>, bool)>,
+    functions: Vec<Function>,
+    has_python_driver: bool,
     /// What has those attributes. Absent while it is being built.
     object: Option<Py<PyAny>>,
 }
 
 fn construct(call: &mut Invocation) -> Result<Box<dyn Object>, Failure> {
+    let has_python_driver = call.arguments().is_at_pickle();
     let definition = call.argument(CODEC, "definition")?;
     Python::attach(|py| {
         let context = Context(call.context().clone());
@@ -96,7 +102,7 @@ fn construct(call: &mut Invocation) -> Result<Box<dyn Object>, Failure> {
             hook(intern!(py, "Instance")).and_then(|prepare| prepare.call1((definition.0, context)));
         let instance = returned(py, prepared)?;
         let functions = returned(py, instance.getattr("functions").and_then(|listed| listed.extract()))?;
-        let mut built = Instance { instance: instance.unbind(), functions, object: None };
+        let mut built = Instance { instance: instance.unbind(), functions, has_python_driver, object: None };
         let given = built.arguments(py, None, call)?;
         built.object = Some(returned(py, built.instance.call_method1(py, "build", given))?);
         Ok(Box::new(built) as Box<dyn Object>)
@@ -107,7 +113,7 @@ fn construct(call: &mut Invocation) -> Result<Box<dyn Object>, Failure> {
 enum Begun {
     Answered(Payload),
     /// It runs on the main thread, in this context.
-    Generator(Py<PyAny>, Py<Context>),
+    Generator(Py<PyAny>, Py<Context>, Option<Format>),
     Coroutine(Task),
     Stream(Task),
 }
@@ -123,7 +129,7 @@ impl Instance {
         let name_of = |position| {
             self.instance.call_method1(py, "parameter_name", (id, position)).ok()?.extract(py).ok()
         };
-        arguments(py, call.arguments(), name_of)
+        arguments(py, call.arguments(), self.has_python_driver, name_of)
     }
 
     fn begin(
@@ -133,7 +139,10 @@ impl Instance {
         is_concurrent: bool,
     ) -> Result<Begun, Failure> {
         let known = self.object.as_ref().zip(self.functions.get(usize::from(function.0)));
-        let (object, &(ref name, is_stream)) = known.ok_or_else(|| call.unknown(function))?;
+        let (object, &Function(ref name, is_stream, is_for_rust)) =
+            known.ok_or_else(|| call.unknown(function))?;
+        let format = Format::for_rust_if(is_for_rust);
+        let wanted = call.is_answer_wanted().then_some(format);
         Python::attach(|py| {
             let (args, kwargs) = self.arguments(py, Some(function.0), call)?;
             let instance = self.instance.bind(py);
@@ -155,13 +164,13 @@ impl Instance {
                     let arguments = (result, is_stream, context, reporter);
                     instance.call_method1(intern!(py, "start_task"), arguments).map(Bound::unbind)
                 };
-                let task = returned(py, Task::start(call.is_answer_wanted(), start))?;
+                let task = returned(py, Task::start(wanted, start))?;
                 return Ok(if is_stream { Begun::Stream(task) } else { Begun::Coroutine(task) });
             }
             if is_stream {
-                return Ok(Begun::Generator(result.unbind(), context));
+                return Ok(Begun::Generator(result.unbind(), context, wanted));
             }
-            call.answer(CODEC, Value(result.unbind()))
+            call.answer(format.codec(), Value(result.unbind()))
                 .map(Begun::Answered)
                 .inspect_err(|_| forget_described())
         })
@@ -171,14 +180,14 @@ impl Instance {
         &self,
         generator: Py<PyAny>,
         context: Py<Context>,
+        wanted: Option<Format>,
         call: &Invocation,
     ) -> Result<Payload, Failure> {
         let next = || {
             Python::attach(|py| {
                 let step = self.instance.call_method1(py, intern!(py, "advance"), (&generator, &context));
                 let item = returned(py, step.and_then(|step| step.extract::<Option<(Py<PyAny>,)>>(py)));
-                let encoded =
-                    |(item,): (Py<PyAny>,)| Encoded::of(item.into_bound(py), call.is_answer_wanted());
+                let encoded = |(item,): (Py<PyAny>,)| Encoded::of(item.into_bound(py), wanted);
                 item.map(|item| item.map(encoded)).transpose()
             })
         };
@@ -194,7 +203,7 @@ impl Object for Instance {
     fn invoke(&mut self, function: FunctionId, call: &mut Invocation) -> Result<Payload, Failure> {
         match self.begin(function, call, false)? {
             Begun::Answered(payload) => Ok(payload),
-            Begun::Generator(generator, context) => self.send_items(generator, context, call),
+            Begun::Generator(generator, context, wanted) => self.send_items(generator, context, wanted, call),
             Begun::Coroutine(task) => call.answer(ENCODED, call.block_on(task.result())?),
             Begun::Stream(mut task) => {
                 let sent =

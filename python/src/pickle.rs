@@ -7,31 +7,17 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use rankwise_transport::payload::{CodecError, Decoder, Encoder, Payload, attachments};
+use rankwise_transport::payload::attachments;
 use rankwise_transport::shm::{Block, Draft};
-use rankwise_worker::value::ValueCodec;
 
-use crate::errors::describe;
 use crate::hooks::hook;
-use crate::memory::{Exported, Received, unchanged_block};
+use crate::memory::{Exported, LONG_COPY, Received, unchanged_block};
 use crate::scalars;
 
 const PROTOCOL: u8 = 5;
 
 /// What vector instructions and PyTorch prefer.
 const ALIGNMENT: usize = 64;
-
-/// Other threads may run during a copy of this many bytes.
-const LONG_COPY: usize = 1 << 20;
-
-/// An argument or a result.
-pub struct Value(pub Py<PyAny>);
-
-pub const CODEC: ValueCodec<Value> = ValueCodec {
-    put: |encoder, value| Python::attach(|py| put(encoder, value.0.bind(py))),
-    deal_numbers: |_, _, _| None,
-    take: |decoder| Python::attach(|py| take(py, decoder).map(|value| Value(value.unbind()))),
-};
 
 /// A buffer's entry in the table: its block's index, its offset there, and its length.
 type Place = [u64; 3];
@@ -102,7 +88,7 @@ fn attach_all(py: Python<'_>, buffers: &[Exported]) -> io::Result<Vec<Place>> {
     Ok(places)
 }
 
-fn write(value: &Bound<'_, PyAny>, into: &mut Vec<u8>) -> PyResult<()> {
+pub fn write(value: &Bound<'_, PyAny>, into: &mut Vec<u8>) -> PyResult<()> {
     let (py, start) = (value.py(), into.len());
     into.extend_from_slice(&0_u32.to_le_bytes());
     if scalars::write(value, into).is_some() {
@@ -124,7 +110,7 @@ fn write(value: &Bound<'_, PyAny>, into: &mut Vec<u8>) -> PyResult<()> {
     Ok(())
 }
 
-fn read<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+pub fn read<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
     let damaged = || PyValueError::new_err("its table of buffers is damaged");
     let (count, rest) = bytes.split_first_chunk().ok_or_else(damaged)?;
     let table_len = u32::from_le_bytes(*count) as usize * size_of::<Place>();
@@ -157,26 +143,4 @@ fn read<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
     let keywords = PyDict::new(py);
     keywords.set_item(intern!(py, "buffers"), buffers)?;
     loads.call((pickle,), Some(&keywords))
-}
-
-fn refusal(exception: PyErr) -> CodecError {
-    CodecError::new(describe(exception))
-}
-
-pub fn put(encoder: &mut Encoder, value: &Bound<'_, PyAny>) -> Result<(), CodecError> {
-    encoder.put_pickle(|into| write(value, into).map_err(refusal))
-}
-
-pub fn take<'py>(py: Python<'py>, decoder: &mut Decoder) -> Result<Bound<'py, PyAny>, CodecError> {
-    decoder.take_pickle(|bytes| read(py, bytes).map_err(refusal))
-}
-
-/// A payload of one value.
-pub fn encode(value: &Bound<'_, PyAny>) -> Result<Payload, CodecError> {
-    let mut encoder = Encoder::default();
-    put(&mut encoder, value).map(|()| encoder.finish())
-}
-
-pub fn decode(py: Python<'_>, payload: Payload) -> Result<Bound<'_, PyAny>, CodecError> {
-    take(py, &mut Decoder::new(payload))
 }

@@ -1,6 +1,6 @@
 //! Python values that stay on the worker that made them.
 //!
-//! A value is pickled when it is stored. So it is freed, and fetched whole, without the GIL. Only to cut it takes Python.
+//! A value is encoded when it is stored. So it is freed, and fetched whole, without the GIL. Only to cut it takes Python.
 
 use std::ops::Range;
 use std::sync::{LazyLock, mpsc};
@@ -10,22 +10,23 @@ use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use rankwise::__private::embedded::{pieces_of, remote_of};
+use rankwise::__private::embedded::{pieces_of, remote_in, remote_of, stub_of};
 use rankwise::{Error, ErrorKind, Split};
 use rankwise_proto::error::error;
-use rankwise_transport::payload::{Payload, decode_value, encode_value};
+use rankwise_transport::payload::Payload;
 use rankwise_worker::remote::{Piece, RemoteHandle, Stored, fetch};
 
 use crate::errors::{forget_described, raise};
 use crate::fork::ParentOnly;
+use crate::format::{Format, Value, decode};
 use crate::pending::{Output, Pending};
-use crate::pickle::{Value, decode, encode};
 
-/// Readers of one batch come together, so it stays unpickled for this long after the last.
-const KEPT_UNPICKLED: Duration = Duration::from_secs(1);
+/// Readers of one batch come together, so it stays decoded for this long after the last.
+const KEPT_DECODED: Duration = Duration::from_secs(1);
 
 struct CutRequest {
     whole: Payload,
+    format: Format,
     /// Before, of and after the part that is wanted.
     sizes: [usize; 3],
     reply: mpsc::Sender<Result<Payload, String>>,
@@ -36,12 +37,13 @@ static CUTS: LazyLock<(mpsc::Sender<CutRequest>, Mutex<mpsc::Receiver<CutRequest
     (sender, Mutex::new(receiver))
 });
 
-struct Pickled {
+struct EncodedValue {
     whole: Payload,
+    format: Format,
     item_count: usize,
 }
 
-impl Stored for Pickled {
+impl Stored for EncodedValue {
     fn encode(&self, items: Option<Range<usize>>) -> Result<Payload, String> {
         let Some(items) = items.filter(|items| *items != (0..self.item_count)) else {
             return Ok(self.whole.clone());
@@ -49,7 +51,7 @@ impl Stored for Pickled {
         let after = self.item_count.checked_sub(items.end).filter(|_| items.start <= items.end);
         let sizes = [items.start, items.len(), after.ok_or("it has no such items")?];
         let (reply, part) = mpsc::channel();
-        let _ = CUTS.0.send(CutRequest { whole: self.whole.clone(), sizes, reply });
+        let _ = CUTS.0.send(CutRequest { whole: self.whole.clone(), format: self.format, sizes, reply });
         part.recv().map_err(|_| "the thread that cuts it has ended")?
     }
 }
@@ -66,7 +68,7 @@ fn cut(
     *last = Some((request.whole.clone(), batch.clone_ref(py)));
     let parts = Value(batch).cut(&request.sizes).map_err(|cause| cause.to_string())?;
     let part = parts.get(1).ok_or("it was cut into too few parts")?;
-    encode(part.0.bind(py)).map_err(|cause| cause.to_string())
+    request.format.encode(part.0.bind(py)).map_err(|cause| cause.to_string())
 }
 
 /// Cuts stored batches for those who fetch a part, for ever. A thread of Python's runs it.
@@ -74,7 +76,7 @@ fn cut(
 pub fn serve_cuts(py: Python<'_>) {
     let mut last = None;
     loop {
-        let limit = if last.is_some() { KEPT_UNPICKLED } else { Duration::MAX };
+        let limit = if last.is_some() { KEPT_DECODED } else { Duration::MAX };
         match py.detach(|| CUTS.1.lock().recv_timeout(limit)) {
             Ok(request) => _ = request.reply.send(cut(py, &request, &mut last)),
             Err(_) => last = None,
@@ -110,14 +112,16 @@ fn decoded(fetched: Result<Vec<Payload>, Error>) -> Output {
 impl Remote {
     /// `item_count` is absent for a value that is no batch.
     #[new]
-    fn new(value: &Bound<'_, PyAny>, item_count: Option<usize>) -> PyResult<Self> {
+    fn new(value: &Bound<'_, PyAny>, item_count: Option<usize>, is_for_rust: bool) -> PyResult<Self> {
+        let format = Format::for_rust_if(is_for_rust);
         let refuse = |problem: String| raise(value.py(), &error(ErrorKind::Argument, problem));
-        let whole = encode(value)
+        let whole = format
+            .encode(value)
             .map_err(|cause| refuse(format!("the value cannot be kept in a `Remote`: {cause}")))?;
         if whole.handles().next().is_some() {
             return Err(refuse("a `Remote` cannot hold another; return the two side by side".to_owned()));
         }
-        let handle = RemoteHandle::store(Pickled { whole, item_count: item_count.unwrap_or(0) });
+        let handle = RemoteHandle::store(EncodedValue { whole, format, item_count: item_count.unwrap_or(0) });
         Ok(Self::of(remote_of(Piece { handle, items: item_count.map(|count| 0..count) })))
     }
 
@@ -141,14 +145,14 @@ impl Remote {
         Split::join(parts).map(Self::of).map_err(value_error)
     }
 
-    /// What stands for it in the argument or result that this thread is pickling.
+    /// What stands for it in the argument or result that this thread is writing.
     fn to_reference(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        encode_value(self.0.get(py)?).map_err(value_error)
+        stub_of(self.0.get(py)?).map_err(value_error)
     }
 
     #[staticmethod]
     fn from_reference(reference: &[u8]) -> PyResult<Self> {
-        decode_value(reference).map(Self::of).map_err(value_error)
+        remote_in(reference).map(Self::of).map_err(value_error)
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {

@@ -1,3 +1,4 @@
+import itertools
 import os
 import signal
 import subprocess
@@ -27,11 +28,11 @@ def three():
 class Script(subprocess.Popen):
     """A driver of its own. Everything that it starts inherits its mark."""
 
-    def __init__(self, file, env):
+    def __init__(self, command, env):
         self.mark = f"TEST_MARK={uuid.uuid4()}"
         env = os.environ | env | dict([self.mark.split("=")])
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.PIPE}
-        super().__init__([sys.executable, "-u", file], env=env, text=True, start_new_session=True, **pipes)
+        super().__init__(command, env=env, text=True, start_new_session=True, **pipes)
 
     def read_until(self, text):
         seen = ""
@@ -53,13 +54,11 @@ class Script(subprocess.Popen):
 
 
 @pytest.fixture
-def script(tmp_path):
+def program():
     started = []
 
-    def start(source, **env):
-        file = tmp_path / f"script_{len(started)}.py"
-        file.write_text("import os, sys, time\nimport rankwise as rw\n" + textwrap.dedent(source))
-        started.append(Script(file, env))
+    def start(command, **env):
+        started.append(Script(command, env))
         return started[-1]
 
     yield start
@@ -70,12 +69,24 @@ def script(tmp_path):
         driver.stdout.close()
 
 
+@pytest.fixture
+def script(program, tmp_path):
+    numbers = itertools.count()
+
+    def start(source, **env):
+        file = tmp_path / f"script_{next(numbers)}.py"
+        file.write_text("import os, sys, time\nimport rankwise as rw\n" + textwrap.dedent(source))
+        return program([sys.executable, "-u", file], **env)
+
+    return start
+
+
 @pytest.fixture(autouse=True)
-def bounded():
+def bounded(request):
     def give_up(*_):
         pytest.fail("the test hangs")
 
     signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(5 * PATIENCE)
+    signal.alarm((15 if request.node.get_closest_marker("needs") else 5) * PATIENCE)
     yield
     signal.alarm(0)

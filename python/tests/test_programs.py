@@ -293,3 +293,22 @@ def test_the_wheel_runs_the_quickstart_in_a_fresh_environment_with_no_rust(tmp_p
     output = run("python", "quickstart.py")
     assert "[sample_group 2] got 1 of the prompts" in output and "mean reward: 17.0" in output
     assert run("rankwise", "--version") == f"rankwise {rw.__version__}\n"
+
+
+def test_a_script_may_cache_a_function_and_each_rank_has_its_own_cache(script):
+    driver = script("""
+        import functools
+
+        @functools.lru_cache(maxsize=50)
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        @rw.function(dispatch="balance", chunk=1, collect="flatten")
+        def work(numbers):
+            return [(fibonacci(*numbers), fibonacci.cache_info().misses, fibonacci.cache_info().maxsize)]
+
+        fibonacci(3)
+        with rw.Cluster(cpu=1) as cluster:
+            print(cluster.launch(work, [10, 11]))
+    """)
+    assert driver.output() == "[(55, 11, 50), (89, 12, 50)]\n"

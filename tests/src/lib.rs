@@ -73,4 +73,6 @@ mod manual {
     mod serving {}
     #[doc = include_str!("../../docs/pipelines.md")]
     mod pipelines {}
+    #[doc = include_str!("../../docs/mixing.md")]
+    mod mixing {}
 }

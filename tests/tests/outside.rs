@@ -54,11 +54,13 @@ fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-/// All builds share one folder, so that the dependencies are compiled once.
+/// All builds keep their intermediate files with the checkout's, so that the dependencies are compiled once.
 fn cargo(folder: &Path) -> Command {
+    let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
     let mut cargo = Command::new(env!("CARGO"));
     cargo
-        .env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("outsider"))
+        .env("CARGO_TARGET_DIR", scratch.join("outsider"))
+        .env("CARGO_BUILD_BUILD_DIR", scratch.parent().unwrap())
         .env("CARGO_PROFILE_DEV_DEBUG", "false")
         .current_dir(folder);
     cargo

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Bound, Deref, RangeBounds};
 
 use rankwise_proto::element::Element;
-use rankwise_transport::payload::attachments;
+use rankwise_transport::payload::stubs::Array;
 use rankwise_transport::shm::{Block, Draft};
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -158,18 +158,13 @@ impl<T: Element + fmt::Debug> fmt::Debug for Buffer<T> {
     }
 }
 
-/// Opens a stub, so that an untagged enum cannot take other bytes for one. The type and the index follow.
-const STUB: [u8; 8] = *b"\xffrw\xc1buf\0";
-
 impl<T: Element> Serialize for Buffer<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if serializer.is_human_readable() {
             return serializer.collect_seq(self);
         }
-        match attachments::attach_block(&self.block) {
-            Some(index) => {
-                serializer.serialize_bytes(&[&STUB[..], &[T::KIND as u8], &index.to_le_bytes()].concat())
-            }
+        match Array::flat(T::KIND, self.block.clone()).attach() {
+            Some(stub) => serializer.serialize_bytes(&stub),
             None => serializer.serialize_bytes(&self.block),
         }
     }
@@ -195,14 +190,15 @@ impl<'de, T: Element> Visitor<'de> for Reader<T> {
     }
 
     fn visit_bytes<E: Error>(self, bytes: &[u8]) -> Result<Buffer<T>, E> {
-        let block = match bytes.strip_prefix(&STUB).filter(|_| attachments::is_open()) {
-            Some(&[kind, a, b, c, d]) if kind == T::KIND as u8 => {
-                attachments::block(u32::from_le_bytes([a, b, c, d]))
+        let block = match Array::from_stub(bytes).map_err(E::custom)? {
+            Some(array) if array.kind == T::KIND => array.block,
+            Some(Array { kind, .. }) => {
+                let wanted = T::KIND;
+                return Err(E::custom(format_args!("its elements are {kind}; convert them to {wanted}")));
             }
-            Some(_) => None,
-            None => Some(Block::copy_of(bytes).map_err(E::custom)?),
+            None => Block::copy_of(bytes).map_err(E::custom)?,
         };
-        let block = block.filter(|block| bytemuck::try_cast_slice::<u8, T>(block).is_ok());
+        let block = Some(block).filter(|block| bytemuck::try_cast_slice::<u8, T>(block).is_ok());
         block.map(Buffer::of).ok_or_else(|| E::invalid_length(bytes.len(), &self))
     }
 

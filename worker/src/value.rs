@@ -40,3 +40,8 @@ type DealNumbers<T> = fn(&T, &[usize], &mut [Encoder]) -> Option<Result<(), Code
 pub fn codec<T: Value>() -> ValueCodec<T> {
     ValueCodec { put: Encoder::put, deal_numbers: Encoder::deal_numbers, take: |decoder| decoder.take() }
 }
+
+/// The codec of a `T` that a Python worker returns.
+pub fn python_codec<T: Value>() -> ValueCodec<T> {
+    ValueCodec { take: |decoder| decoder.take_from_any_language(), ..codec() }
+}

@@ -6,12 +6,12 @@ use rankwise_rules::Collect;
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 
-use super::tokens::{codec, local};
+use super::tokens::{codec, local, python_codec};
 use crate::model::{Argument, Function};
 
 /// What the caller gets.
 pub fn output(function: &Function) -> TokenStream {
-    let Function { signature, options } = function;
+    let Function { signature, options, .. } = function;
     let value = &signature.value;
     match (&options.output, function.declaration().collect()) {
         (_, Collect::None) if signature.stream.is_some() => {
@@ -26,14 +26,15 @@ pub fn output(function: &Function) -> TokenStream {
 
 /// The trailing arguments of `call` and `launch`.
 pub fn parts(function: &Function) -> TokenStream {
-    let Function { signature, options } = function;
+    let Function { signature, options, .. } = function;
     let declaration = function.declaration();
     let arguments = match options.dispatch_function() {
         Some(path) => custom_arguments(&signature.arguments, path),
         None if declaration.dispatch().cuts() => sliced_arguments(function),
-        None => same_arguments(&signature.arguments),
+        None => same_arguments(None, &signature.arguments),
     };
-    let (result, collect) = (codec(&signature.value), collector(function));
+    let result = if function.is_python { python_codec(&signature.value) } else { codec(&signature.value) };
+    let collect = collector(function);
     let reading = match (signature.stream.is_some(), declaration.collect()) {
         (false, ..) => quote!(joined(#result, #collect)),
         (true, Collect::None) => quote!(ranked_items(#result)),
@@ -42,17 +43,30 @@ pub fn parts(function: &Function) -> TokenStream {
     quote!(#arguments, ::rankwise::__private::reading::#reading)
 }
 
-/// A `Result` of the payload of `values`, which stand for `arguments`.
-fn pack(arguments: &[Argument], values: impl Iterator<Item = syn::Ident>) -> TokenStream {
+/// A `Result` of the payload of `values`, which stand for `arguments`. `packer` may have some before them.
+fn pack(
+    packer: &TokenStream,
+    arguments: &[Argument],
+    values: impl Iterator<Item = syn::Ident>,
+) -> TokenStream {
     let packed = arguments.iter().zip(values).map(|(argument, value)| {
         let (name, codec) = (argument.name.unraw().to_string(), codec(&argument.ty));
         quote!(.put(#name, #codec, &#value)?)
     });
-    quote!(::rankwise::__private::Packer::default() #(#packed)* .finish())
+    quote!(#packer #(#packed)* .finish())
 }
 
-pub fn same_arguments(arguments: &[Argument]) -> TokenStream {
-    let pack = pack(arguments, arguments.iter().map(|argument| argument.name.clone()));
+fn new_packer() -> TokenStream {
+    quote!(::rankwise::__private::Packer::default())
+}
+
+/// A Python class has its `declaration` before the arguments of its constructor.
+pub fn same_arguments(declaration: Option<TokenStream>, arguments: &[Argument]) -> TokenStream {
+    let mut packer = new_packer();
+    packer.extend(
+        declaration.map(|value| quote!(.put("declaration", ::rankwise::__private::codec(), &#value)?)),
+    );
+    let pack = pack(&packer, arguments, arguments.iter().map(|argument| argument.name.clone()));
     quote!(::rankwise::__private::Arguments::same(move || #pack))
 }
 
@@ -60,14 +74,14 @@ fn custom_arguments(arguments: &[Argument], path: &syn::Path) -> TokenStream {
     let names = arguments.iter().map(|argument| &argument.name);
     let types = arguments.iter().map(|argument| &argument.ty);
     let own: Vec<_> = (0..arguments.len()).map(|index| local(&format!("own_{index}"))).collect();
-    let pack = pack(arguments, own.iter().cloned());
+    let pack = pack(&new_packer(), arguments, own.iter().cloned());
     let tuple = quote!((#(#types,)*));
     quote! {
         ::rankwise::__private::Arguments::custom::<#tuple>((#(#names,)*), #path, |(#(#own,)*)| #pack)
     }
 }
 
-fn sliced_arguments(Function { signature, options }: &Function) -> TokenStream {
+fn sliced_arguments(Function { signature, options, .. }: &Function) -> TokenStream {
     let tags: Vec<_> = (0..signature.arguments.len()).map(|index| local(&format!("tag_{index}"))).collect();
     let probes = signature.arguments.iter().map(|Argument { ty, whole, .. }| match whole {
         Some(_) => quote!(::rankwise::__private::Whole),
@@ -88,7 +102,7 @@ fn sliced_arguments(Function { signature, options }: &Function) -> TokenStream {
 }
 
 fn collector(function: &Function) -> TokenStream {
-    let Function { signature, options } = function;
+    let Function { signature, options, .. } = function;
     let value = &signature.value;
     let span = value.span();
     match function.declaration().collect() {

@@ -5,8 +5,8 @@ use quote::{format_ident, quote, quote_spanned};
 use syn::{Ident, LitStr};
 
 use super::tokens::local;
-use super::{calling, schema, serving};
-use crate::model::{Function, Signature, Worker};
+use super::{calling, python, schema, serving};
+use crate::model::{Function, Implementation, Signature, Worker};
 
 fn parameters(signature: &Signature) -> TokenStream {
     let names = signature.arguments.iter().map(|argument| &argument.name);
@@ -35,17 +35,21 @@ pub fn type_roles(name: &Ident, roles: &[LitStr]) -> TokenStream {
 
 /// The roles, and the checks that must wait for the compiler because the struct is out of this macro's sight.
 fn roles(worker: &Worker) -> (TokenStream, TokenStream) {
-    let Worker { ty, roles, .. } = worker;
+    let roles = &worker.roles;
+    let of_struct = match &worker.implementation {
+        Implementation::Rust(ty) => quote!(<#ty>::__RANKWISE_ROLES),
+        Implementation::Python(_) => quote!(::rankwise::__private::NO_ROLES),
+    };
     if let Some(first) = roles.first() {
         let check = quote_spanned! {first.span()=>
             const _: () = ::core::assert!(
-                <#ty>::__RANKWISE_ROLES.is_empty(),
+                #of_struct.is_empty(),
                 "`group` is given on the struct too; keep one of the two",
             );
         };
         return (quote!(&[#(#roles),*]), check);
     }
-    let roles = quote!(::rankwise::__private::roles_or_default(<#ty>::__RANKWISE_ROLES));
+    let roles = quote!(::rankwise::__private::roles_or_default(#of_struct));
     let checks = worker.functions.iter().filter_map(|function| function.options.group.as_ref()).map(|role| {
         quote_spanned! {role.span()=>
             const _: () = ::core::assert!(
@@ -63,15 +67,24 @@ pub fn worker(worker: &Worker) -> TokenStream {
     let handle = format_ident!("{}Group", name);
     let handle_doc = format!("Calls `{name}` on every rank of a device group.");
     let (roles, role_checks) = roles(worker);
-    let registration = schema::of_worker(worker, &roles, &serving::construct(worker));
-    let object = serving::worker(worker);
+    let (functions, new) = (schema::of_worker(worker), worker.constructor.as_ref());
+    let (worker_type, spawn, declaration) = match &worker.implementation {
+        Implementation::Rust(ty) => {
+            let registration = functions.in_rust(name, &roles, &serving::construct(ty, new));
+            let object = serving::worker(ty, worker);
+            (quote!(#registration #object), quote!(spawn), None)
+        }
+        Implementation::Python(class) => (
+            functions.in_python(class, &roles),
+            quote!(spawn_python),
+            Some(python::declaration(class, worker)),
+        ),
+    };
 
     let cluster = local("cluster");
     let role = local("role");
-    let (parameters, arguments) = match &worker.constructor {
-        Some(new) => (parameters(new), calling::same_arguments(&new.arguments)),
-        None => (TokenStream::new(), calling::same_arguments(&[])),
-    };
+    let parameters = new.map(parameters);
+    let arguments = calling::same_arguments(declaration, new.map_or(&[], |new| &new.arguments));
     let methods = worker.functions.iter().enumerate().map(|(index, function)| {
         let Function { signature, .. } = function;
         let (method, cfgs, parameters) = (&signature.name, &signature.cfgs, self::parameters(signature));
@@ -95,14 +108,14 @@ pub fn worker(worker: &Worker) -> TokenStream {
         #[allow(dead_code, private_interfaces, unreachable_pub, unused_imports, clippy::all, clippy::pedantic)]
         const _: () = {
             use ::rankwise::__private::glue::*;
-            #role_checks #registration #object
+            #role_checks #worker_type
 
             impl #handle {
                 /// Builds one object on each rank of the worker's roles, and returns when all are built.
                 pub async fn spawn(
                     #cluster: &::rankwise::Cluster, #parameters
                 ) -> ::core::result::Result<Self, ::rankwise::Error> {
-                    ::rankwise::__private::spawn(#cluster, &__RANKWISE_TYPE, ::core::option::Option::None, #arguments)
+                    ::rankwise::__private::#spawn(#cluster, &__RANKWISE_TYPE, ::core::option::Option::None, #arguments)
                         .await.map(Self)
                 }
 
@@ -110,7 +123,7 @@ pub fn worker(worker: &Worker) -> TokenStream {
                 pub async fn spawn_in(
                     #cluster: &::rankwise::Cluster, #role: &str, #parameters
                 ) -> ::core::result::Result<Self, ::rankwise::Error> {
-                    ::rankwise::__private::spawn(#cluster, &__RANKWISE_TYPE, ::core::option::Option::Some(#role), #arguments)
+                    ::rankwise::__private::#spawn(#cluster, &__RANKWISE_TYPE, ::core::option::Option::Some(#role), #arguments)
                         .await.map(Self)
                 }
 
@@ -129,7 +142,7 @@ pub fn worker(worker: &Worker) -> TokenStream {
 }
 
 pub fn free_function(function: &Function, visibility: &syn::Visibility) -> TokenStream {
-    let Function { signature, options } = function;
+    let Function { signature, options, .. } = function;
     let name = &signature.name;
     let role = options.group.iter();
     let roles = quote!(::rankwise::__private::roles_or_default(&[#(#role)*]));

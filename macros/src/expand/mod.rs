@@ -2,6 +2,7 @@
 
 mod calling;
 mod items;
+mod python;
 mod schema;
 mod serving;
 mod tokens;

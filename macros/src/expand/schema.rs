@@ -7,7 +7,7 @@ use syn::Ident;
 use syn::ext::IdentExt;
 
 use super::tokens::local;
-use crate::model::{Chosen, Function, Signature, SnapshotPair, Worker};
+use crate::model::{Chosen, Function, Implementation, PythonClass, Signature, SnapshotPair, Worker};
 
 fn optional(value: Option<TokenStream>) -> TokenStream {
     match value {
@@ -20,13 +20,16 @@ fn number(chosen: Option<&Chosen<usize>>) -> TokenStream {
     optional(chosen.map(|Chosen { value, .. }| quote!(#value)))
 }
 
-/// As `Worker::function`.
+/// As `Worker::function`, or `Class.function`.
 pub(super) fn full_name(worker: &Worker, signature: &Signature) -> String {
-    format!("{}::{}", worker.name.unraw(), signature.name.unraw())
+    match &worker.implementation {
+        Implementation::Rust(_) => format!("{}::{}", worker.name.unraw(), signature.name.unraw()),
+        Implementation::Python(class) => format!("{}.{}", class.name, signature.name.unraw()),
+    }
 }
 
 fn function(function: &Function, name: &str) -> TokenStream {
-    let Function { signature, options } = function;
+    let Function { signature, options, .. } = function;
     let [role, over] = [&options.group, &options.over]
         .map(|name| optional(name.as_ref().map(|name| quote!(::std::borrow::Cow::Borrowed(#name)))));
     let chunk = number(options.chunk.as_ref());
@@ -55,51 +58,77 @@ fn function(function: &Function, name: &str) -> TokenStream {
     }
 }
 
-/// What `__RANKWISE_TYPE` is made of.
-struct Registration<'a> {
-    name: &'a Ident,
-    functions: Vec<TokenStream>,
+/// A type's functions, as its schema lists them.
+pub(super) struct Functions {
+    schemas: Vec<TokenStream>,
     snapshot_functions: Option<TokenStream>,
 }
 
-impl Registration<'_> {
-    /// Defines `__RANKWISE_TYPE`, in the executable's list.
-    fn emit(self, roles: &TokenStream, construct: &TokenStream) -> TokenStream {
-        let name = self.name.unraw().to_string();
-        let functions = self.functions;
-        let count = functions.len();
+impl Functions {
+    /// The static that a `WorkerSchema` borrows, and that schema.
+    fn emit(self, module: &TokenStream, name: &str, language: &TokenStream) -> (TokenStream, TokenStream) {
+        let (functions, count) = (&self.schemas, self.schemas.len());
         let snapshot_functions =
             self.snapshot_functions.unwrap_or_else(|| quote!(::core::option::Option::None));
+        let listed = quote! {
+            static __RANKWISE_FUNCTIONS: [::rankwise::__private::FunctionSchema; #count] = [#(#functions),*];
+        };
+        let schema = quote! {
+            ::rankwise::__private::WorkerSchema {
+                module: ::std::borrow::Cow::Borrowed(#module),
+                name: ::std::borrow::Cow::Borrowed(#name),
+                occurrence: 0,
+                language: ::rankwise::__private::Language::#language,
+                functions: ::std::borrow::Cow::Borrowed(&__RANKWISE_FUNCTIONS),
+                snapshot_functions: #snapshot_functions,
+            }
+        };
+        (listed, schema)
+    }
+
+    /// Defines `__RANKWISE_TYPE`, in the executable's list.
+    pub fn in_rust(self, name: &Ident, roles: &TokenStream, construct: &TokenStream) -> TokenStream {
+        let (listed, schema) =
+            self.emit(&quote!(::core::module_path!()), &name.unraw().to_string(), &quote!(Rust));
         let call = local("call");
         quote! {
-            static __RANKWISE_FUNCTIONS: [::rankwise::__private::FunctionSchema; #count] = [#(#functions),*];
+            #listed
 
             #[::rankwise::__private::linkme::distributed_slice(::rankwise::__private::RANKWISE_WORKER_TYPES)]
             #[linkme(crate = ::rankwise::__private::linkme)]
             static __RANKWISE_TYPE: ::rankwise::__private::WorkerType = ::rankwise::__private::WorkerType {
-                schema: ::rankwise::__private::WorkerSchema {
-                    module: ::std::borrow::Cow::Borrowed(::core::module_path!()),
-                    name: ::std::borrow::Cow::Borrowed(#name),
-                    occurrence: 0,
-                    language: ::rankwise::__private::Language::Rust,
-                    functions: ::std::borrow::Cow::Borrowed(&__RANKWISE_FUNCTIONS),
-                    snapshot_functions: #snapshot_functions,
-                },
+                schema: #schema,
                 roles: #roles,
                 construct: |#call| ::core::result::Result::Ok(::std::boxed::Box::new(#construct)),
             };
         }
     }
+
+    /// Defines `__RANKWISE_TYPE`, which only the driver needs.
+    pub fn in_python(
+        self,
+        PythonClass { module, name, .. }: &PythonClass,
+        roles: &TokenStream,
+    ) -> TokenStream {
+        let (listed, schema) = self.emit(&quote!(#module), name, &quote!(Python));
+        quote! {
+            #listed
+
+            static __RANKWISE_TYPE: ::rankwise::__private::PythonType =
+                ::rankwise::__private::PythonType { schema: #schema, roles: #roles };
+        }
+    }
 }
 
-pub(super) fn of_worker(worker: &Worker, roles: &TokenStream, construct: &TokenStream) -> TokenStream {
+pub(super) fn of_worker(worker: &Worker) -> Functions {
     let mut functions: Vec<TokenStream> =
         worker.functions.iter().map(|one| function(one, &full_name(worker, &one.signature))).collect();
     let mut snapshot_functions = None;
     // `#[snapshot]` and `#[restore]` are numbered after the functions.
     if let Some(SnapshotPair { snapshot, restore }) = &worker.snapshot_pair {
         let id = functions.len() as u16;
-        let (saved, restored) = (&snapshot.value, &restore.arguments[0].ty);
+        let saved = &snapshot.value;
+        let restored = restore.arguments.first().map_or(saved, |state| &state.ty);
         let cfgs = snapshot.cfgs.iter().chain(&restore.cfgs);
         let pair = local("_pair");
         snapshot_functions = Some(quote! {{
@@ -116,11 +145,11 @@ pub(super) fn of_worker(worker: &Worker, roles: &TokenStream, construct: &TokenS
             functions.push(quote!(::rankwise::__private::FunctionSchema::plain(#name)));
         }
     }
-    Registration { name: &worker.name, functions, snapshot_functions }.emit(roles, construct)
+    Functions { schemas: functions, snapshot_functions }
 }
 
 pub(super) fn of_free_function(free: &Function, roles: &TokenStream) -> TokenStream {
     let name = &free.signature.name;
-    let functions = vec![function(free, &name.unraw().to_string())];
-    Registration { name, functions, snapshot_functions: None }.emit(roles, &quote!(#name {}))
+    let schemas = vec![function(free, &name.unraw().to_string())];
+    Functions { schemas, snapshot_functions: None }.in_rust(name, roles, &quote!(#name {}))
 }

@@ -31,7 +31,7 @@ fn run(callee: &TokenStream, signature: &Signature, is_concurrent: bool) -> Toke
         quote!(#call.argument(#codec, #name)?)
     });
     let object = signature.takes_self.then(|| if is_concurrent { quote!(&*self,) } else { quote!(self,) });
-    let context = signature.takes_context.then(|| quote!(#call.context(),));
+    let context = signature.context.map(|_| quote!(#call.context(),));
     let mut running = quote!(#callee(#object #context #(#values),*));
     if signature.is_async {
         running = if is_concurrent { quote!(#running.await) } else { quote!(#call.block_on(#running)) };
@@ -46,7 +46,7 @@ fn run(callee: &TokenStream, signature: &Signature, is_concurrent: bool) -> Toke
 }
 
 /// An expression that builds the object.
-pub fn construct(Worker { ty, constructor, .. }: &Worker) -> TokenStream {
+pub fn construct(ty: &syn::Type, constructor: Option<&Signature>) -> TokenStream {
     let Some(new) = constructor else {
         return quote_spanned!(ty.span()=> ::rankwise::__private::by_default::<#ty>());
     };
@@ -121,25 +121,12 @@ fn object(ty: &TokenStream, functions: &[Served<'_>]) -> TokenStream {
     }
 }
 
-/// In the order of their ids, each with whether it is concurrent.
-pub fn signatures(
-    Worker { functions, snapshot_pair, .. }: &Worker,
-) -> impl Iterator<Item = (&Signature, bool)> {
-    let snapshot_pair = snapshot_pair
-        .iter()
-        .flat_map(|snapshot_pair| [(&snapshot_pair.snapshot, false), (&snapshot_pair.restore, false)]);
-    functions
-        .iter()
-        .map(|function| (&function.signature, function.options.concurrent.is_some()))
-        .chain(snapshot_pair)
-}
-
-pub fn worker(worker: &Worker) -> TokenStream {
-    let served = signatures(worker).map(|(signature, is_concurrent)| {
+pub fn worker(ty: &syn::Type, worker: &Worker) -> TokenStream {
+    let served = worker.signatures().map(|(signature, is_concurrent)| {
         let name = &signature.name;
         Served { callee: quote!(Self::#name), signature, is_concurrent }
     });
-    object(&quote::ToTokens::to_token_stream(&worker.ty), &served.collect::<Vec<_>>())
+    object(&quote::ToTokens::to_token_stream(ty), &served.collect::<Vec<_>>())
 }
 
 pub fn free_function(signature: &Signature) -> TokenStream {

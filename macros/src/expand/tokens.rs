@@ -14,3 +14,8 @@ pub(super) fn local(name: &str) -> Ident {
 pub(super) fn codec(ty: &Type) -> TokenStream {
     quote_spanned!(ty.span()=> ::rankwise::__private::codec::<#ty>())
 }
+
+/// The same for what a Python worker returns.
+pub(super) fn python_codec(ty: &Type) -> TokenStream {
+    quote_spanned!(ty.span()=> ::rankwise::__private::python_codec::<#ty>())
+}

@@ -10,9 +10,10 @@ use std::task::{Context, Poll, Wake, Waker};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
+use rankwise_proto::encoding::{decode_message, encode_message};
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_proto::ids::RemoteId;
-use rankwise_transport::payload::{Payload, attachments};
+use rankwise_transport::payload::{Decoder, Payload, attachments, stubs};
 use rankwise_worker::remote::{Piece, RemoteHandle, Stored, fetch};
 use rankwise_worker::value::Value;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
@@ -112,9 +113,9 @@ impl<T: Value> Remote<T> {
         let fetched = fetch(self.pieces.clone());
         let value = async move {
             let payloads = fetched.await.map_err(|report| Error::from(*report))?;
-            let parts =
-                payloads.into_iter().map(|payload| payload.value::<T>().map_err(|cause| trouble(&cause)));
-            join(parts.collect::<Result<_, _>>()?).map_err(|cause| trouble(&cause))
+            let parts = payloads.into_iter().map(|payload| Decoder::new(payload).take_from_any_language());
+            let parts = parts.collect::<Result<_, _>>().map_err(|cause| trouble(&cause))?;
+            join(parts).map_err(|cause| trouble(&cause))
         };
         Fetch(value.boxed())
     }
@@ -194,30 +195,47 @@ impl<T> fmt::Debug for Remote<T> {
 
 const ONLY_IN_CALLS: &str = "a `Remote` can travel only in an argument or a result";
 
+/// Takes their handles along with the value that is being written.
+pub(crate) fn stub_of(pieces: &[Piece]) -> Result<Vec<u8>, String> {
+    if !pieces.iter().all(|piece| attachments::attach_handle(piece.handle.id(), piece.handle.clone())) {
+        return Err(ONLY_IN_CALLS.to_owned());
+    }
+    let listed: Vec<_> = pieces.iter().map(|piece| (piece.handle.id(), &piece.items)).collect();
+    Ok([&stubs::REMOTE[..], &encode_message(&listed).map_err(|cause| cause.to_string())?].concat())
+}
+
+/// Finds their handles beside the value that is being read.
+pub(crate) fn pieces_in(stub: &[u8]) -> Result<Vec<Piece>, &'static str> {
+    let listed = stub.strip_prefix(&stubs::REMOTE).and_then(|listed| decode_message(listed).ok());
+    let listed: Vec<(RemoteId, Option<Range<usize>>)> = listed.ok_or("it is no `Remote`")?;
+    let piece = |(id, items)| Some(Piece { handle: attachments::handle(id)?.downcast().ok()?, items });
+    let pieces: Option<Vec<Piece>> = listed.into_iter().map(piece).collect();
+    pieces.filter(|pieces| !pieces.is_empty()).ok_or(ONLY_IN_CALLS)
+}
+
 impl<T> Serialize for Remote<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if !self
-            .pieces
-            .iter()
-            .all(|piece| attachments::attach_handle(piece.handle.id(), piece.handle.clone()))
-        {
-            return Err(ser::Error::custom(ONLY_IN_CALLS));
-        }
-        serializer.collect_seq(self.pieces.iter().map(|piece| (piece.handle.id(), &piece.items)))
+        serializer.serialize_bytes(&stub_of(&self.pieces).map_err(ser::Error::custom)?)
     }
 }
 
 impl<'de, T> Deserialize<'de> for Remote<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let pieces = Vec::<(RemoteId, Option<Range<usize>>)>::deserialize(deserializer)?;
-        let pieces: Option<Vec<Piece>> = pieces
-            .into_iter()
-            .map(|(id, items)| Some(Piece { handle: attachments::handle(id)?.downcast().ok()?, items }))
-            .collect();
-        pieces
-            .filter(|pieces| !pieces.is_empty())
-            .map(Self::of)
-            .ok_or_else(|| de::Error::custom(ONLY_IN_CALLS))
+        deserializer.deserialize_bytes(StubReader).map(Self::of)
+    }
+}
+
+struct StubReader;
+
+impl de::Visitor<'_> for StubReader {
+    type Value = Vec<Piece>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a `Remote`, which travels only in an argument or a result")
+    }
+
+    fn visit_bytes<E: de::Error>(self, stub: &[u8]) -> Result<Vec<Piece>, E> {
+        pieces_in(stub).map_err(E::custom)
     }
 }
 

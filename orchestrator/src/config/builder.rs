@@ -117,6 +117,11 @@ impl GroupConfig {
         )
     }
 
+    /// The interpreter of the group's Python workers.
+    pub fn python(self, interpreter: &str) -> Self {
+        self.set("python", text(interpreter))
+    }
+
     /// How often the group is restarted after losing a rank.
     pub fn max_restarts(self, count: usize) -> Self {
         self.set("max_restarts", text(count))

@@ -28,6 +28,9 @@ pub trait NoRolesOnTheStruct {
 
 impl<T> NoRolesOnTheStruct for T {}
 
+/// What a trait has in place of the roles on a struct.
+pub const NO_ROLES: &[&str] = &[];
+
 /// The roles of a worker, which may name none.
 pub const fn roles_or_default(roles: &'static [&'static str]) -> &'static [&'static str] {
     if roles.is_empty() { &["default"] } else { roles }

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use futures::FutureExt;
+use futures::future::join;
 use rankwise_node::console::Console;
 use rankwise_node::os::role::Role;
 use rankwise_proto::error::Error;
@@ -17,7 +18,7 @@ use super::send::queue_constructors;
 use super::untyped_call::UntypedCall;
 use crate::api::cluster::{self, Boxed, Cluster, in_background};
 use crate::api::group::Group;
-use crate::api::remote::Remote;
+use crate::api::remote::{self, Remote};
 use crate::batch::arguments::Arguments;
 use crate::boot;
 use crate::config::Config;
@@ -68,6 +69,13 @@ pub fn hurry(cluster: &Cluster) {
     cluster.job.hurry();
 }
 
+/// A shutdown with no grace.
+pub fn abort(cluster: &Cluster) -> Boxed<()> {
+    let job = cluster.job.clone();
+    // The shutdown is polled first, and has then begun in every group.
+    in_background(async move { join(job.shut_down("a rank has failed"), async { job.hurry() }).await.0 })
+}
+
 /// Encodes the arguments now. It is built in `role` if one is given, and else in its own.
 pub fn spawn(
     cluster: &Cluster,
@@ -110,4 +118,13 @@ pub fn remote_of<T>(piece: Piece) -> Remote<T> {
 
 pub fn pieces_of<T>(remote: &Remote<T>) -> &[Piece] {
     &remote.pieces
+}
+
+/// What stands for it in the argument or result that this thread is writing.
+pub fn stub_of<T>(remote: &Remote<T>) -> Result<Vec<u8>, String> {
+    remote::stub_of(&remote.pieces)
+}
+
+pub fn remote_in<T>(stub: &[u8]) -> Result<Remote<T>, &'static str> {
+    remote::pieces_in(stub).map(Remote::of)
 }

@@ -12,20 +12,22 @@ pub use crate::batch::columns::{Field, common_count};
 #[cfg(feature = "cli")]
 pub use crate::cli::main as cli;
 pub use crate::glue::checks::{
-    Fallible, by_default, constructed, has_role, roles_or_default, snapshot_functions,
+    Fallible, NO_ROLES, by_default, constructed, has_role, roles_or_default, snapshot_functions,
 };
 pub use crate::glue::embedded;
 pub use crate::glue::probe::{Probe, Whole};
-pub use crate::glue::send::{call, launch, spawn};
+pub use crate::glue::send::{PythonType, call, launch, spawn, spawn_python};
 pub use linkme;
 pub use rankwise_proto::failure::Failure;
 pub use rankwise_proto::ids::FunctionId;
-pub use rankwise_proto::schema::{FunctionSchema, Language, SnapshotFunctions, Targets, WorkerSchema};
+pub use rankwise_proto::schema::{
+    ClassDeclaration, FunctionSchema, Language, MethodDeclaration, SnapshotFunctions, Targets, WorkerSchema,
+};
 pub use rankwise_transport::payload::Payload;
 pub use rankwise_worker::invocation::Invocation;
 pub use rankwise_worker::raised::Raised;
 pub use rankwise_worker::registry::{Object, RANKWISE_WORKER_TYPES, Started, WorkerType};
-pub use rankwise_worker::value::codec;
+pub use rankwise_worker::value::{codec, python_codec};
 
 /// The `collect` modes.
 pub mod collect {

@@ -48,8 +48,36 @@ pub fn spawn<'a>(
     role: Option<&'a str>,
     arguments: Arguments,
 ) -> BoxFuture<'a, Result<Group, Error>> {
+    build(cluster, worker.identified(), worker.roles, role, arguments)
+}
+
+/// A Python class, as a trait has declared it.
+pub struct PythonType {
+    /// Its functions are the trait's.
+    pub schema: WorkerSchema,
+    /// One or more.
+    pub roles: &'static [&'static str],
+}
+
+/// As [`spawn`]. The class's declaration is the first of the arguments.
+pub fn spawn_python<'a>(
+    cluster: &'a Cluster,
+    worker: &'static PythonType,
+    role: Option<&'a str>,
+    arguments: Arguments,
+) -> BoxFuture<'a, Result<Group, Error>> {
+    build(cluster, worker.schema.clone(), worker.roles, role, arguments)
+}
+
+fn build<'a>(
+    cluster: &'a Cluster,
+    schema: WorkerSchema,
+    own_roles: &'static [&'static str],
+    role: Option<&'a str>,
+    arguments: Arguments,
+) -> BoxFuture<'a, Result<Group, Error>> {
     async move {
-        let guard = queue_constructors(cluster, worker.identified(), worker.roles, role, arguments)?;
+        let guard = queue_constructors(cluster, schema, own_roles, role, arguments)?;
         Ok(Group { spawn: guard.built().await? })
     }
     .boxed()

@@ -4,6 +4,7 @@
 
 mod calls;
 mod floors;
+mod python;
 mod ratios;
 mod serving;
 mod subject;
@@ -28,6 +29,8 @@ enum Part {
     /// One call and a bare socket, with everything on one core
     Pinned,
     Collectives,
+    /// A Python worker beside a Rust one. It needs the package and numpy
+    Python,
     /// Streams, `balance` and `Remote`
     Serving,
     /// Calls, streams and `Remote` between hosts. It needs root
@@ -167,6 +170,7 @@ async fn main() -> anyhow::Result<()> {
         ([Part::Launch], true) => calls::launch().await,
         ([Part::Pinned], true) => calls::pinned().await,
         ([Part::Collectives], true) => calls::collectives().await,
+        ([Part::Python], true) => python::run().await,
         ([Part::Serving], true) => serving::run(is_far).await,
         _ => {
             let peers = peers.map(std::fs::read_to_string).transpose()?;

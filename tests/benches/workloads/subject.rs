@@ -102,3 +102,12 @@ impl Subject {
         Ok(bytes.fetch().wait()?.into_iter().map(u64::from).sum())
     }
 }
+
+#[worker(python = "echo.Echo")]
+trait Echo {
+    #[function]
+    fn echo(&self, value: u64) -> u64;
+
+    #[function]
+    fn echo_buffer(&self, bytes: Buffer<u8>) -> Buffer<u8>;
+}

@@ -30,6 +30,8 @@ pub enum Promise {
     WholeGrace,
     /// A device has one holder at a time, and comes back.
     Devices,
+    /// An object is built only in processes of its language, and is refused only beside one of another.
+    OneLanguage,
     /// Every call, stop and request ends, and deadlines fire on time.
     Ends,
     /// A caller that sleeps is woken when its call changes.

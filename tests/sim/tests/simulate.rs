@@ -54,7 +54,8 @@ fn a_run_reaches_every_kind_of_fault_call_and_outcome() {
             "all, all over, any, any over, balance, close, concurrent, concurrent any, concurrent retry, \
              concurrent stream, concurrent stream any over, first answers, first runs, flood, on_rank, retry, \
              retry any, retry balance, retry balance over, skip_empty, skip_empty over, snapshot, spawn, \
-             spawn undone, stop, stream, stream first answers, stream over, traffic, with a timeout",
+             spawn refused, spawn undone, stop, stream, stream first answers, stream over, traffic, \
+             with a timeout",
         ),
         (Section::Outcome, "Collective, Method, Restarted, Stopped, Timeout, WorkerLost, abandoned, ok"),
         (Section::Restart, "group, replica"),

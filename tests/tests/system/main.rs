@@ -12,6 +12,7 @@ mod insight;
 mod limits;
 mod load;
 mod output;
+mod python;
 mod recovery;
 mod released;
 mod run;

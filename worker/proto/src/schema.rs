@@ -16,6 +16,12 @@ pub enum Language {
     Python,
 }
 
+impl std::fmt::Display for Language {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Debug::fmt(self, f)
+    }
+}
+
 /// A worker type, as both the driver and the ranks know it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerSchema {
@@ -109,4 +115,24 @@ impl FunctionSchema {
             is_stream: false,
         }
     }
+}
+
+/// What a Rust trait expects of a Python class. It is the first argument of the class's constructor.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClassDeclaration {
+    pub module: Name,
+    pub name: Name,
+    pub constructor_parameters: Vec<Name>,
+    /// By [`FunctionId`]. One that `#[cfg]` has left out is absent.
+    pub methods: Vec<Option<MethodDeclaration>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MethodDeclaration {
+    pub name: Name,
+    pub parameters: Vec<Name>,
+    pub is_stream: bool,
+    pub is_concurrent: bool,
+    /// Only Python reads such a result, so that it can be a pickle.
+    pub gives_snapshot: bool,
 }

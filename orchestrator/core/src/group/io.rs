@@ -8,6 +8,7 @@ use rankwise_proto::ids::{CallId, NodeId};
 use rankwise_proto::mesh::Axis;
 use rankwise_proto::messages::call::{Request, Signal};
 use rankwise_proto::messages::worker::StopMode;
+use rankwise_proto::schema::Language;
 
 use super::submission::{CallKey, Part, PerRank};
 
@@ -130,6 +131,7 @@ pub enum ProcessAction {
         start: StartId,
         replica: Option<usize>,
         restart_count: usize,
+        language: Language,
     },
     /// Adds the blamed rank's last output to `cause`, and gives it back as [`GroupEvent::Lost`].
     Explain {

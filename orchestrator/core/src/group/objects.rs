@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::ObjectId;
 use rankwise_proto::messages::call::Action;
-use rankwise_proto::schema::WorkerSchema;
+use rankwise_proto::schema::{Language, WorkerSchema};
 
 use super::call::NoticeId;
 use super::submission::{CallKind, Completed, Part, Submission};
@@ -22,6 +22,11 @@ pub struct Blueprint<P> {
 }
 
 impl<P: Clone> Blueprint<P> {
+    /// The call of its constructor.
+    pub(super) fn build(&self, id: ObjectId, world_size: usize) -> Submission<P> {
+        Submission { size: self.size, ..self.create(id, 0..world_size, CallKind::Build) }
+    }
+
     fn create(&self, id: ObjectId, ranks: impl Iterator<Item = usize>, kind: CallKind) -> Submission<P> {
         let action = Action::Create { schema: self.schema.clone(), roles: self.roles.clone() };
         let parts = Part::for_ranks(ranks, &self.arguments, false);
@@ -106,8 +111,7 @@ impl<P: Clone + Default> Objects<P> {
 
     /// Remembers a spawn, unless the group is closed. Gives the call of its constructor.
     pub fn add(&mut self, id: ObjectId, blueprint: Blueprint<P>) -> Submission<P> {
-        let build =
-            Submission { size: blueprint.size, ..blueprint.create(id, 0..self.world_size, CallKind::Build) };
+        let build = blueprint.build(id, self.world_size);
         if self.closed.is_none() {
             self.by_id.insert(id, Object { blueprint, life: Life::Building, snapshot: None, notice: None });
         }
@@ -155,6 +159,11 @@ impl<P: Clone + Default> Objects<P> {
 
     pub fn need_processes(&self) -> bool {
         self.by_id.values().any(|object| !object.is_lost())
+    }
+
+    /// Of those that need processes.
+    pub fn language(&self) -> Option<Language> {
+        self.by_id.values().find(|object| !object.is_lost()).map(|object| object.blueprint.schema.language)
     }
 
     pub fn are_all_lost(&self) -> bool {

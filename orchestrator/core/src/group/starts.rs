@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use rankwise_proto::error::{ErrorKind, Report};
+use rankwise_proto::schema::Language;
 
 use super::io::{ProcessAction, StartId};
 use super::submission::{CallKey, Submission};
@@ -48,11 +49,17 @@ pub(super) struct Starts<P> {
     under_way: BTreeMap<Extent, Start<P>>,
     /// The latest start of the whole group, and of each replica that has had one of its own since.
     latest: BTreeMap<Extent, StartId>,
+    /// Of the latest start of the whole group.
+    language: Language,
 }
 
 impl<P: Clone + Default> Starts<P> {
     pub fn new() -> Self {
-        Self { last_id: 0, under_way: BTreeMap::new(), latest: BTreeMap::new() }
+        Self { last_id: 0, under_way: BTreeMap::new(), latest: BTreeMap::new(), language: Language::Rust }
+    }
+
+    pub fn language(&self) -> Language {
+        self.language
     }
 
     pub fn is_any_under_way(&self) -> bool {
@@ -87,7 +94,8 @@ impl<P: Clone + Default> Starts<P> {
         self.under_way.insert(extent, Start { id, restart_count, stage });
     }
 
-    pub fn begin_group(&mut self, at: Instant, restart_count: usize) {
+    pub fn begin_group(&mut self, at: Instant, restart_count: usize, language: Language) {
+        self.language = language;
         self.begin(None, restart_count, StartStage::Pausing { until: at });
     }
 
@@ -128,6 +136,7 @@ impl<P: Clone + Default> Starts<P> {
                     start: start.id,
                     replica,
                     restart_count: start.restart_count,
+                    language: self.language,
                 });
             }
         }
@@ -208,7 +217,7 @@ mod tests {
     #[test]
     fn a_replica_starts_after_its_last_processes_are_gone_and_its_pause_is_over() {
         let mut starts = Starts::new();
-        starts.begin_group(seconds(0), 0);
+        starts.begin_group(seconds(0), 0, Language::Rust);
         let first = launched(&mut starts, 0).unwrap();
         starts.replace_replica((first, 1), Duration::from_secs(2), 1, &mut open_table(2));
         assert!(starts.is_current(first, 0) && !starts.is_current(first, 1));
@@ -225,7 +234,7 @@ mod tests {
     fn rebuilds_go_one_at_a_time_and_end_with_the_first_failure() {
         let mut table = open_table(1);
         let mut starts = Starts::new();
-        starts.begin_group(seconds(0), 1);
+        starts.begin_group(seconds(0), 1, Language::Rust);
         starts.on_launched(None, vec![Submission { kind: CallKind::Rebuild, ..call_to(&[0]) }; 3]);
         for result in [Ok(0), Err(failure("no file"))] {
             assert!(starts.advance(&mut table).is_none() && starts.advance(&mut table).is_none());

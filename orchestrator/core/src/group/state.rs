@@ -6,9 +6,10 @@ mod recovery;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use rankwise_proto::error::{RankLocation, Report};
+use rankwise_proto::error::{ErrorKind, RankLocation, Report};
 use rankwise_proto::ids::{CallId, NodeId, ObjectId};
 use rankwise_proto::messages::worker::StopMode;
+use rankwise_proto::schema::Language;
 
 use super::admission::Gate;
 use super::call::PendingCall;
@@ -130,10 +131,28 @@ impl<P: Clone + Default> GroupState<P> {
 
     /// Queues an object's constructor, and starts the processes if there are none.
     pub fn spawn(&mut self, now: Instant, object: ObjectId, blueprint: Blueprint<P>) -> CallKey {
+        if let Some(language) = self.language().filter(|language| *language != blueprint.schema.language) {
+            let problem = format!(
+                "the group's processes run {language}, and `{}` is a {} worker; give its role a device group of \
+                 its own, which can share these devices by `colocate_with`",
+                blueprint.schema.name, blueprint.schema.language
+            );
+            let key = self.table.insert(blueprint.build(object, self.settings.world_size));
+            self.table.complete(key, Err(Report::new(ErrorKind::Config, problem)), None);
+            return key;
+        }
         let build = self.objects.add(object, blueprint);
         let key = self.submit(build);
         self.start_if_needed(now, None);
         key
+    }
+
+    /// Of the processes that would build a new object, unless that is still open.
+    fn language(&self) -> Option<Language> {
+        match self.phase {
+            Phase::Starting | Phase::Serving => Some(self.starts.language()),
+            _ => self.objects.language(),
+        }
     }
 
     /// Forgets an object, and queues its drop behind the calls that it already has. `None` if it is gone already.

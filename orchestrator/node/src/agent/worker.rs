@@ -24,7 +24,7 @@ use super::job_context::{JobContext, LaunchKey, WorkerEvent};
 use super::output::{OutputHandle, Showing};
 use super::spec::Script;
 use crate::os::env::set_environment;
-use crate::os::role::{Role, role_command};
+use crate::os::role::{Role, python_worker_command, role_command};
 use crate::os::tree;
 
 pub(super) struct Worker {
@@ -41,12 +41,15 @@ pub(super) struct Worker {
 }
 
 fn executable<'a>(context: &'a JobContext, launch: &'a LaunchSpec) -> &'a Path {
-    let chosen = launch.python.as_ref().filter(|_| context.spec.entry.interpreter().is_some());
-    chosen.map_or(&context.executable, Path::new)
+    launch.python.as_ref().map_or(&context.executable, Path::new)
+}
+
+fn runs_python(context: &JobContext, launch: &LaunchSpec) -> bool {
+    launch.python.is_some() || context.spec.entry.interpreter().is_some()
 }
 
 fn why_it_cannot_run(context: &JobContext, launch: &LaunchSpec, cause: &io::Error) -> String {
-    if context.spec.entry.interpreter().is_some() && Shortage::of(cause).is_none() {
+    if runs_python(context, launch) && Shortage::of(cause).is_none() {
         let python = executable(context, launch).display();
         return format!(
             "could not be started: {python}: {cause}; set the group's `python` to an interpreter on that node"
@@ -153,12 +156,12 @@ impl Worker {
     ) -> io::Result<(Self, LaneEnd)> {
         let rank = setup.position.rank;
         let group = &launch.group;
-        let (mut command, socket) = role_command(
-            &context.spec.entry,
-            executable(context, launch),
-            Role::Worker,
-            &format!("{} {rank}", group.name),
-        )?;
+        let (entry, label) = (&context.spec.entry, format!("{} {rank}", group.name));
+        let (mut command, socket) = if runs_python(context, launch) {
+            python_worker_command(entry.interpreter(), executable(context, launch), &label)?
+        } else {
+            role_command(entry, &context.executable, Role::Worker, &label)?
+        };
         let unset =
             THREAD_COUNTS.iter().filter(|name| std::env::var_os(name).is_none_or(|value| value.is_empty()));
         command.envs(unset.map(|name| (name, launch.threads.to_string()))).envs(&context.spec.env);

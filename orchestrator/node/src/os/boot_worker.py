@@ -2,7 +2,7 @@ import sys
 
 _, wanted, release, folder = sys.argv
 own = f"{sys.version_info.major}.{sys.version_info.minor}"
-if own != wanted:
+if wanted and own != wanted:
     sys.exit(f"{sys.executable} is Python {own}, and the driver runs Python {wanted}; set the group's `python`")
 sys.path += [folder] if folder else []
 try:

@@ -82,53 +82,67 @@ pub fn own_entry() -> Result<&'static EntryPoint, Error> {
     ENTRY.get().ok_or_else(|| error(ErrorKind::Config, fix))
 }
 
-/// `python` is the driver's own interpreter, or one that is to have a copy of the package.
-fn python_command(driver: &Interpreter, python: &OsStr, role: Role, title: &str) -> Command {
+fn python_command(python: &Path, role: Role, label: &str) -> Command {
     let mut command = Command::new(python);
     // `-X` takes any text, and `ps` shows it.
-    command.args(["-X", title, "-P"]);
-    if role == Role::Worker {
-        let folder = Path::new(&driver.package).parent().filter(|_| python == driver.executable);
-        command.args(["-u", "-c", include_str!("boot_worker.py"), &driver.version]);
-        command.arg(Version::ours().to_string()).arg(folder.unwrap_or(Path::new("")));
-    } else {
-        // These need only the extension, and start sooner without the rest.
-        let code =
-            "import sys; sys.path.insert(0, sys.argv[1]); import _native; _native.run_daemon(*sys.argv[1:])";
-        command
-            .args(["-S", "-c", code])
-            .arg(&driver.package)
-            .arg(python)
-            .arg(role.name())
-            .arg(program_name());
-    }
+    command.args(["-X", &format!("{} {label}", role.name()), "-P"]);
     command
 }
 
-/// A command for `role`, and the socket on which it expects its instructions.
-pub fn role_command(
-    entry: &EntryPoint,
-    executable: &Path,
-    role: Role,
-    label: &str,
-) -> io::Result<(Command, UnixStream)> {
+/// Also gives the socket on which the process expects its instructions.
+fn with_socket(mut command: Command, role: Role) -> io::Result<(Command, UnixStream)> {
     let (ours, theirs) = UnixStream::pair()?;
-    let title = format!("{} {label}", role.name());
-    let mut command = Command::new(executable);
-    match entry.interpreter() {
-        Some(driver) => command = python_command(driver, executable.as_os_str(), role, &title),
-        None => _ = command.arg0(title),
-    }
     // The leader of a process group could not start a session, as the others do.
     if role == Role::Worker {
         command.process_group(0);
     }
     // The harness's own chatter goes nowhere. A worker gets its real output with its instructions.
     command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+    Ok((command, ours))
+}
+
+/// As [`role_command`], for a worker in `python`. That is the interpreter of a Python `driver`, or else has a copy of
+/// the package.
+pub fn python_worker_command(
+    driver: Option<&Interpreter>,
+    python: &Path,
+    label: &str,
+) -> io::Result<(Command, UnixStream)> {
+    let mut command = python_command(python, Role::Worker, label);
+    let version = driver.map_or("", |driver| &driver.version);
+    let same = driver.filter(|driver| python == driver.executable);
+    let folder = same.and_then(|driver| Path::new(&driver.package).parent());
+    command.args(["-u", "-c", include_str!("boot_worker.py"), version]);
+    command.arg(Version::ours().to_string()).arg(folder.unwrap_or(Path::new("")));
+    with_socket(command, Role::Worker)
+}
+
+/// A command for `role`, and the socket on which it expects its instructions. In Python, it is a keeper or an agent.
+pub fn role_command(
+    entry: &EntryPoint,
+    executable: &Path,
+    role: Role,
+    label: &str,
+) -> io::Result<(Command, UnixStream)> {
+    if let Some(driver) = entry.interpreter() {
+        // These need only the extension, and start sooner without the rest.
+        let code =
+            "import sys; sys.path.insert(0, sys.argv[1]); import _native; _native.run_daemon(*sys.argv[1:])";
+        let mut command = python_command(executable, role, label);
+        command
+            .args(["-S", "-c", code])
+            .arg(&driver.package)
+            .arg(executable)
+            .arg(role.name())
+            .arg(program_name());
+        return with_socket(command, role);
+    }
+    let mut command = Command::new(executable);
+    command.arg0(format!("{} {label}", role.name()));
     if let EntryPoint::Test(name) = entry {
         command.args([name, "--exact", "--include-ignored", "--nocapture", "--quiet", "--test-threads=1"]);
     }
-    Ok((command, ours))
+    with_socket(command, role)
 }
 
 /// True the first time.

@@ -17,6 +17,7 @@ use rankwise_transport::runtime::{Task, spawn_supervised};
 
 use super::connect::routes_to;
 use super::group_launch::GroupLaunch;
+use super::launch_specs::interpreter_for;
 use super::node_launch::{LaunchResult, NodeLaunch, OnLoss, RankLoss};
 use crate::driver::calls::SharedGroup;
 use crate::driver::services::JobServices;
@@ -106,8 +107,9 @@ impl Supervisor {
     }
 
     fn perform(&self, action: ProcessAction, myself: &ActorRef<Message>, tasks: &mut Tasks) {
-        if let ProcessAction::Start { replica: None, .. } = action {
-            *self.current.lock() = Some(GroupLaunch::new(self.spec.clone(), self.services.clone()));
+        if let ProcessAction::Start { replica: None, language, .. } = action {
+            let python = interpreter_for(&self.spec, language);
+            *self.current.lock() = Some(GroupLaunch::new(self.spec.clone(), self.services.clone(), python));
         }
         let Some(launch) = self.current.lock().clone() else {
             // In the pause before a restart, there is nothing to stop.
@@ -117,7 +119,7 @@ impl Supervisor {
             return;
         };
         match action {
-            ProcessAction::Start { start, replica, restart_count } => {
+            ProcessAction::Start { start, replica, restart_count, .. } => {
                 let starting =
                     StartTask { supervisor: self.clone(), launch, id: start, actor: myself.clone() };
                 tasks.insert(replica, spawn(myself, starting.run(replica, restart_count)));

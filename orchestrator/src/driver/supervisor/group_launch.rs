@@ -43,6 +43,8 @@ pub(crate) struct GroupLaunch {
     pub(super) id: LaunchId,
     spec: Arc<GroupSpec>,
     services: Arc<JobServices>,
+    /// See [`LaunchSpec::python`].
+    python: Option<String>,
     launches: Mutex<NodeLaunches>,
     master: tokio::sync::Mutex<Option<SocketAddr>>,
     /// Replicas that lose one node together ask the head one at a time.
@@ -51,12 +53,13 @@ pub(crate) struct GroupLaunch {
 }
 
 impl GroupLaunch {
-    pub(super) fn new(spec: Arc<GroupSpec>, services: Arc<JobServices>) -> Arc<Self> {
+    pub(super) fn new(spec: Arc<GroupSpec>, services: Arc<JobServices>, python: Option<String>) -> Arc<Self> {
         Arc::new(Self {
             id: LaunchId(services.fresh_id()),
             worker_messages: WorkerMessages::new(services.clone(), spec.clone()),
             spec,
             services,
+            python,
             launches: Mutex::default(),
             master: tokio::sync::Mutex::new(None),
             searching: tokio::sync::Mutex::new(()),
@@ -108,7 +111,7 @@ impl GroupLaunch {
             None => self.lease_port(&launches[0]).await?,
         };
         *kept = Some(master);
-        Ok(launch_specs(&self.services, &self.spec, self.id, master, launches))
+        Ok(launch_specs(&self.services, &self.spec, self.id, master, self.python.as_deref(), launches))
     }
 
     async fn lease_port(&self, first: &NodeLaunch) -> LaunchResult<SocketAddr> {

@@ -5,16 +5,29 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rankwise_core::placement::environment;
+use rankwise_node::os::env::variable;
 use rankwise_node::os::role::own_interpreter;
 use rankwise_proto::env_names::{MASTER_ADDR, MASTER_PORT};
 use rankwise_proto::ids::LaunchId;
 use rankwise_proto::messages::agent::LaunchSpec;
 use rankwise_proto::messages::worker::GroupIdentity;
 use rankwise_proto::resources::GroupSpec;
+use rankwise_proto::schema::Language;
 use rankwise_worker::context::own_args;
 
 use super::node_launch::NodeLaunch;
 use crate::driver::services::JobServices;
+
+/// See [`LaunchSpec::python`].
+pub(super) fn interpreter_for(group: &GroupSpec, language: Language) -> Option<String> {
+    match language {
+        Language::Rust => None,
+        Language::Python if own_interpreter().is_some() => group.python.clone(),
+        Language::Python => {
+            group.python.clone().or_else(|| variable("PYTHON_EXEC")).or_else(|| Some("python3".to_owned()))
+        }
+    }
+}
 
 /// One for each of `launches`. The ranks know their group by `id`, and meet at `master`.
 pub(super) fn launch_specs(
@@ -22,6 +35,7 @@ pub(super) fn launch_specs(
     group: &GroupSpec,
     id: LaunchId,
     master: SocketAddr,
+    python: Option<&str>,
     launches: &[Arc<NodeLaunch>],
 ) -> Vec<LaunchSpec> {
     let placements = services.placements(group.name());
@@ -62,7 +76,7 @@ pub(super) fn launch_specs(
         let node = &launch.agent.contact;
         let neighbours = ranks_by_node.get(&node.id).copied().unwrap_or(1);
         let threads = environment::thread_count(group, &node.inventory, neighbours);
-        specs.push(LaunchSpec { group: identity.clone(), ranks, threads, python: group.python.clone() });
+        specs.push(LaunchSpec { group: identity.clone(), ranks, threads, python: python.map(str::to_owned) });
     }
     specs
 }

@@ -105,7 +105,7 @@ impl ScriptRunner {
         let mut policy = RestartPolicy::new(max_restarts);
         let mut pause = Duration::ZERO;
         loop {
-            let launch = GroupLaunch::new(self.spec.clone(), self.services.clone());
+            let launch = GroupLaunch::new(self.spec.clone(), self.services.clone(), None);
             *self.current.lock() = Some(launch.clone());
             let (report, mut losses) = mpsc::unbounded_channel();
             let on_loss: OnLoss = Arc::new(move |loss| _ = report.send(loss));

@@ -233,7 +233,14 @@ fn work_of(world: &mut World<'_>, request: &call::Request, payload: &Payload) ->
     match (&request.action, payload.value) {
         (Action::Destroy, _) => Work::Drop,
         (Action::Invoke(RESTORE), _) => Work::Restore,
-        (Action::Create { .. }, Value::Arguments { call, .. }) => {
+        (Action::Create { schema, .. }, Value::Arguments { call, .. }) => {
+            let started = world.history.language_started;
+            check!(
+                OneLanguage,
+                schema.language == started,
+                "{:?} goes to {started} processes",
+                request.object
+            );
             let is_given_up = world.history.object(request.object).is_given_up();
             check!(Budget, !is_given_up, "{:?} is built after a loss that allows no restart", request.object);
             if world.history.call(call).was_sent() { Work::Rebuild } else { Work::Build(call) }

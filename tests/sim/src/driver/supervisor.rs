@@ -56,8 +56,9 @@ pub(super) fn loss_of(rank: usize, message: &str) -> Box<Report> {
 impl Supervisor {
     pub fn carry_out(&mut self, world: &mut World<'_>, action: ProcessAction) {
         match action {
-            ProcessAction::Start { start, replica, restart_count } => {
+            ProcessAction::Start { start, replica, restart_count, language } => {
                 world.history.on_start(restart_count);
+                world.history.language_started = language;
                 if restart_count > 0 {
                     world.cx.count(Section::Restart, if replica.is_some() { "replica" } else { "group" });
                 }

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use rankwise_core::group::{Blueprint, CallKey, Deadline, StopReason, WINDOW};
 use rankwise_core::plan::{self, CallPlan, Division};
+use rankwise_proto::error::ErrorKind;
 use rankwise_proto::ids::{FunctionId, MAX_IN_FLIGHT, ObjectId, RemoteId};
 use rankwise_proto::messages::call::STREAM_WINDOW;
-use rankwise_proto::schema::{FunctionSchema, WorkerSchema};
+use rankwise_proto::schema::{FunctionSchema, Language, WorkerSchema};
 
 use super::callers::{Callers, Group, Purpose};
 use super::world::World;
@@ -22,6 +23,8 @@ use crate::tally::Section;
 use crate::wire::{Behaviour, CallNumber, Value};
 
 static SCHEMA: LazyLock<Arc<WorkerSchema>> = LazyLock::new(|| Arc::new(functions::schema()));
+static PYTHON_SCHEMA: LazyLock<Arc<WorkerSchema>> =
+    LazyLock::new(|| Arc::new(WorkerSchema { language: Language::Python, ..functions::schema() }));
 
 /// Steady traffic is so many concurrent calls, each made before the one before it has ended.
 const TRAFFIC_CALLS: usize = 300;
@@ -162,10 +165,31 @@ impl Program<'_, '_> {
         cx.count(Section::Call, "spawn");
         cx.trace(format_args!("  call {number} spawns object {}", object.0));
         let arguments = cx.payloads.make(Value::Arguments { call: number, piece: 0 });
-        let blueprint = Blueprint { schema: SCHEMA.clone(), roles: Vec::new(), arguments, size };
-        let key = self.group.spawn(cx.instant(), object, blueprint);
-        self.wait(number, key, Purpose::Spawn);
+        let is_python = cx.one_in(8);
+        let schema = if is_python { PYTHON_SCHEMA.clone() } else { SCHEMA.clone() };
+        let key =
+            self.group.spawn(cx.instant(), object, Blueprint { schema, roles: Vec::new(), arguments, size });
+        let record = self.world.history.object(object);
+        record.is_python = is_python;
+        if record.is_stopped() || self.group.call(key).is_awaited() {
+            self.wait(number, key, Purpose::Spawn);
+        } else {
+            self.check_refusal(object, key, is_python);
+        }
         object
+    }
+
+    fn check_refusal(&mut self, object: ObjectId, key: CallKey, is_python: bool) {
+        let World { cx, history, .. } = self.world;
+        cx.count(Section::Call, "spawn refused");
+        history.object(object).on_stopped();
+        let kind = self.group.take_outcome(key).and_then(Result::err).map(|report| report.kind);
+        let others = history.objects_where(|other| !other.is_stopped() && other.is_python != is_python);
+        check!(
+            OneLanguage,
+            kind == Some(ErrorKind::Config) && !others.is_empty(),
+            "{object:?} is refused with {kind:?}, beside {others:?}"
+        );
     }
 
     fn stop(&mut self, object: ObjectId) {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::ObjectId;
+use rankwise_proto::schema::Language;
 
 use super::call::{CallRecord, CallSpec};
 use super::losses::{self, LossNumber, LossRecord, Losses};
@@ -26,6 +27,8 @@ pub struct History {
     /// Those processes, each with its rank first.
     drained: Vec<(usize, ProcessNumber)>,
     is_closed: bool,
+    /// Of the latest processes.
+    pub language_started: Language,
 }
 
 /// Of calls and objects.
@@ -33,6 +36,7 @@ impl History {
     pub fn new(scenario: Scenario) -> Self {
         Self {
             scenario,
+            language_started: Language::Rust,
             calls: Vec::new(),
             objects: Vec::new(),
             losses: Losses::new(scenario.max_restarts),

@@ -14,6 +14,7 @@ struct LostState {
 
 #[derive(Default)]
 pub struct ObjectRecord {
+    pub is_python: bool,
     /// Once its caller has seen the spawn succeed, the number that the next loss had then.
     built_before: Option<LossNumber>,
     is_stopped: bool,

@@ -71,7 +71,7 @@ pub struct LaunchSpec {
     pub group: GroupIdentity,
     pub ranks: Vec<RankSetup>,
     pub threads: u64,
-    /// The group's `python`.
+    /// The interpreter that its ranks run, unless they run what the driver does.
     pub python: Option<String>,
 }
 

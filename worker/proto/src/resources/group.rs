@@ -181,7 +181,7 @@ pub struct GroupSpec {
     pub max_restarts: usize,
     pub restart: Restart,
     pub env: Variables,
-    /// The interpreter of its Python workers, if that is not the driver's.
+    /// The interpreter of its Python workers, if the config names one.
     pub python: Option<String>,
 }
 

@@ -11,9 +11,10 @@ use serde::de::DeserializeOwned;
 use super::attachments::{self, AnyHandle, Attachments, MaybeAttachments};
 use super::error::CodecError;
 use super::fidelity;
+use super::from_python;
 use super::inline::Inline;
 use super::lead::{Encoding, Lead};
-use super::msgpack::{decode_value, write_value};
+use super::msgpack::{decode_value, parse, write_value};
 use super::numbers::Numbers;
 use crate::shm::{Block, SHARED_FROM};
 
@@ -179,10 +180,30 @@ impl Encoder {
         &mut self,
         write: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
     ) -> Result<(), CodecError> {
+        self.put_written(Encoding::Pickle, write)
+    }
+
+    /// Appends a Python value that Rust can read. `make` may make [`attachments`].
+    ///
+    /// # Errors
+    /// When `make` fails.
+    pub fn put_from_python(
+        &mut self,
+        make: impl FnOnce() -> Result<rmpv::Value, CodecError>,
+    ) -> Result<(), CodecError> {
+        let write = |into: &mut Vec<u8>| rmpv::encode::write_value(into, &make()?).map_err(CodecError::new);
+        self.put_written(Encoding::FromPython, write)
+    }
+
+    fn put_written(
+        &mut self,
+        encoding: Encoding,
+        write: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
+    ) -> Result<(), CodecError> {
         let start = self.begin_value();
         let (written, attachments) = attachments::with(None, || write(&mut self.bytes));
         written?;
-        self.end_value(Encoding::Pickle, start, attachments)
+        self.end_value(encoding, start, attachments)
     }
 
     /// Appends to each encoder the next so many items of a `Vec` of numbers, which saves cutting it first.
@@ -276,6 +297,15 @@ impl Encoder {
     }
 }
 
+/// A value, for a reader that knows no types.
+pub enum Untyped<'a> {
+    /// What [`Encoder::put_pickle`] wrote.
+    Pickle(&'a [u8]),
+    MessagePack(rmpv::Value),
+    /// A `Vec` of them.
+    Numbers(Numbers<'a>),
+}
+
 /// Reads a [`Payload`]'s values in order.
 #[derive(Debug, Default)]
 pub struct Decoder {
@@ -301,33 +331,63 @@ impl Decoder {
             Encoding::Numbers(kind) => Numbers { kind, bytes }.read(),
             Encoding::MessagePack => attachments::with(self.attachments(blocks), || decode_value(bytes)).0,
             Encoding::Pickle => Err(CodecError::new("it is a pickle, which only Python can read")),
+            Encoding::FromPython => Err(CodecError::new("it is a Python value, and a Rust one was expected")),
         };
         self.pass(lead);
         value
     }
 
-    /// Whether there is a next value, and it is one of Python's.
+    /// As [`Self::take`], for a value that may be Python's. It is apart so that other programs need not compile it.
+    ///
+    /// # Errors
+    /// When the value is no `T`.
+    pub fn take_from_any_language<T: DeserializeOwned + 'static>(&mut self) -> Result<T, CodecError> {
+        let (lead, bytes, blocks) = self.peek()?;
+        if lead.encoding != Encoding::FromPython {
+            return self.take();
+        }
+        let value = attachments::with(self.attachments(blocks), || from_python::read(&parse(bytes)?)).0;
+        self.pass(lead);
+        value
+    }
+
+    /// Whether there is a next value, and it is a pickle.
     pub fn is_at_pickle(&self) -> bool {
         !self.is_at_end() && self.peek().is_ok_and(|(lead, ..)| lead.encoding == Encoding::Pickle)
+    }
+
+    /// How many values are unread. A damaged one counts as the last.
+    pub fn values_left(&self) -> usize {
+        let mut unread = self.payload.inline.get(self.bytes_read..).unwrap_or_default();
+        let mut count = 0;
+        while !unread.is_empty() {
+            count += 1;
+            let Some((lead, rest)) = unread.split_first_chunk() else { break };
+            let Ok(lead) = Lead::from_bytes(*lead) else { break };
+            unread = rest.get(lead.inline_len.unwrap_or(0)..).unwrap_or_default();
+        }
+        count
     }
 
     pub fn is_at_end(&self) -> bool {
         self.bytes_read >= self.payload.inline.len()
     }
 
-    /// What `read` makes of the bytes that [`Encoder::put_pickle`] wrote. It can look up their [`attachments`].
+    /// What `read` makes of the next value. It can look up the value's [`attachments`].
     ///
     /// # Errors
-    /// When the next value is no pickle, or `read` fails.
-    pub fn take_pickle<T>(
+    /// When the value is damaged, or `read` fails.
+    pub fn take_untyped<T>(
         &mut self,
-        read: impl FnOnce(&[u8]) -> Result<T, CodecError>,
+        read: impl FnOnce(Untyped<'_>) -> Result<T, CodecError>,
     ) -> Result<T, CodecError> {
         let (lead, bytes, blocks) = self.peek()?;
-        let value = match lead.encoding {
-            Encoding::Pickle => attachments::with(self.attachments(blocks), || read(bytes)).0,
-            other => Err(CodecError::new(format_args!("it is {other}, and no pickle"))),
+        let untyped = match lead.encoding {
+            Encoding::Pickle => Ok(Untyped::Pickle(bytes)),
+            Encoding::MessagePack | Encoding::FromPython => parse(bytes).map(Untyped::MessagePack),
+            Encoding::Numbers(kind) => Ok(Untyped::Numbers(Numbers { kind, bytes })),
         };
+        let value = attachments::with(self.attachments(blocks), || read(untyped?)).0;
         self.pass(lead);
         value
     }

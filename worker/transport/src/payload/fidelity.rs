@@ -7,7 +7,7 @@ use serde::ser::{self, Serialize};
 use super::error::CodecError;
 
 /// Deeper values are refused, because decoding recurses and could overflow the receiver's stack.
-pub(super) const MAX_DEPTH: usize = 128;
+pub const MAX_DEPTH: usize = 128;
 
 pub(super) fn check<T: Serialize + ?Sized>(value: &T) -> Result<(), CodecError> {
     value.serialize(Walk { depth: 0, in_some: false })

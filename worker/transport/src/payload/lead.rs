@@ -10,6 +10,8 @@ use super::error::CodecError;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Encoding {
     MessagePack,
+    /// MessagePack that Python wrote, with no knowledge of the reader's types.
+    FromPython,
     /// Python's, behind a table of its buffers.
     Pickle,
     /// One after another, as they lie in memory.
@@ -19,6 +21,7 @@ pub(super) enum Encoding {
 /// 0 is never valid. The bytes up to `FIRST_NUMBERS` are for other formats.
 const MESSAGE_PACK: u8 = 1;
 const PICKLE: u8 = 2;
+const FROM_PYTHON: u8 = 3;
 const FIRST_NUMBERS: u8 = 16;
 
 impl Encoding {
@@ -27,6 +30,7 @@ impl Encoding {
         match self {
             Self::MessagePack => MESSAGE_PACK,
             Self::Pickle => PICKLE,
+            Self::FromPython => FROM_PYTHON,
             Self::Numbers(kind) => FIRST_NUMBERS + kind as u8,
         }
     }
@@ -36,6 +40,7 @@ impl Encoding {
         match byte {
             MESSAGE_PACK => Some(Self::MessagePack),
             PICKLE => Some(Self::Pickle),
+            FROM_PYTHON => Some(Self::FromPython),
             _ => ElementKind::ALL
                 .get(usize::from(byte.checked_sub(FIRST_NUMBERS)?))
                 .copied()
@@ -49,6 +54,7 @@ impl fmt::Display for Encoding {
         match self {
             Self::MessagePack => f.write_str("MessagePack"),
             Self::Pickle => f.write_str("a pickle"),
+            Self::FromPython => f.write_str("a Python value"),
             Self::Numbers(kind) => write!(f, "a `Vec` of {kind}"),
         }
     }

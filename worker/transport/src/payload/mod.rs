@@ -4,15 +4,19 @@ pub mod attachments;
 mod encoded;
 mod error;
 mod fidelity;
+mod from_python;
 mod inline;
 mod lead;
 mod msgpack;
 mod numbers;
+pub mod stubs;
 
-pub use self::encoded::{Decoder, Encoder, Payload};
+pub use self::encoded::{Decoder, Encoder, Payload, Untyped};
 pub use self::error::CodecError;
+pub use self::fidelity::MAX_DEPTH;
 pub(crate) use self::inline::{FEW, Inline};
 pub use self::msgpack::{decode_value, encode_value};
+pub use self::numbers::Numbers;
 
 #[cfg(test)]
 mod tests;

@@ -22,3 +22,8 @@ pub fn decode_value<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, CodecError> 
     reader.set_max_depth(2 * fidelity::MAX_DEPTH + 2);
     T::deserialize(&mut reader).map_err(CodecError::new)
 }
+
+pub(super) fn parse(mut bytes: &[u8]) -> Result<rmpv::Value, CodecError> {
+    // It counts each level twice, and a text thrice.
+    rmpv::decode::read_value_with_max_depth(&mut bytes, 4 * fidelity::MAX_DEPTH + 8).map_err(CodecError::new)
+}

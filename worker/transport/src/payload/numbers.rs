@@ -2,6 +2,7 @@
 
 use std::any::Any;
 
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 use rankwise_proto::element::ElementKind;
 
@@ -21,7 +22,7 @@ macro_rules! for_each_number {
 
 /// The elements of such a `Vec`, or some of them.
 #[derive(Clone, Copy)]
-pub(super) struct Numbers<'a> {
+pub struct Numbers<'a> {
     pub kind: ElementKind,
     pub bytes: &'a [u8],
 }
@@ -59,6 +60,27 @@ impl<'a> Numbers<'a> {
         }
         for_each_number!(fill);
         value.ok_or_else(|| self.mismatch(std::any::type_name::<T>()))
+    }
+
+    /// One by one, for a reader that knows no types.
+    pub fn values(self) -> impl ExactSizeIterator<Item = rmpv::Value> + 'a {
+        use bytemuck::pod_read_unaligned as read;
+        self.bytes.chunks_exact(self.kind.size()).map(move |bytes| match self.kind {
+            ElementKind::I8 => read::<i8>(bytes).into(),
+            ElementKind::I16 => read::<i16>(bytes).into(),
+            ElementKind::I32 => read::<i32>(bytes).into(),
+            ElementKind::I64 => read::<i64>(bytes).into(),
+            ElementKind::U8 => read::<u8>(bytes).into(),
+            ElementKind::U16 => read::<u16>(bytes).into(),
+            ElementKind::U32 => read::<u32>(bytes).into(),
+            ElementKind::U64 => read::<u64>(bytes).into(),
+            ElementKind::F16 => read::<f16>(bytes).to_f32().into(),
+            ElementKind::Bf16 => read::<bf16>(bytes).to_f32().into(),
+            ElementKind::F32 => read::<f32>(bytes).into(),
+            ElementKind::F64 => read::<f64>(bytes).into(),
+            ElementKind::F8E4M3 => read::<F8E4M3>(bytes).to_f32().into(),
+            ElementKind::F8E5M2 => read::<F8E5M2>(bytes).to_f32().into(),
+        })
     }
 
     fn mismatch(self, wanted: &str) -> CodecError {

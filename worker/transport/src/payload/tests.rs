@@ -64,6 +64,23 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
+    fn no_stub_makes_the_reader_of_python_values_panic(fields in prop::collection::vec(0..3_u8, 0..30), len in 0..20_usize) {
+        let mut encoder = Encoder::default();
+        let make = || {
+            let block = crate::shm::Block::copy_of(&vec![1; len]).unwrap();
+            let stub = super::stubs::Array::flat(rankwise_proto::element::ElementKind::U8, block).attach().unwrap();
+            Ok(rmpv::Value::Binary([&stub[..], &fields].concat()))
+        };
+        encoder.put_from_python(make).unwrap();
+        let read = Decoder::new(encoder.finish()).take_from_any_language::<Vec<u16>>();
+        if fields.is_empty() {
+            prop_assert_eq!(read, Ok(vec![1; len]));
+        } else if fields.len() % 8 != 0 {
+            prop_assert!(read.unwrap_err().to_string().contains("damaged"));
+        }
+    }
+
+    #[test]
     fn a_value_arrives_unchanged_or_is_refused(value in values()) {
         match Payload::of(&value) {
             Ok(payload) => prop_assert_eq!(payload.value::<Value>().unwrap(), value),
@@ -129,7 +146,7 @@ fn a_lead_that_is_unknown_or_wrong_is_refused() {
         Payload::from(bytes).value::<Vec<u32>>().unwrap_err().to_string()
     };
     assert_eq!(changed(0, 2), "it is a pickle, which only Python can read");
-    for byte in [0, 3, 15, 30, 255] {
+    for byte in [0, 4, 15, 30, 255] {
         assert_eq!(changed(0, byte), format!("it has an encoding that is not known here ({byte})"));
     }
     assert_eq!(changed(1, 3), "it ends inside a number");

@@ -39,16 +39,14 @@ impl<P: Clone + Default> GroupState<P> {
 
     /// A start that is no restart has a new budget.
     pub(super) fn start_if_needed(&mut self, now: Instant, restart: Option<Duration>) {
-        if !matches!(self.phase, Phase::Idle) || !self.objects.need_processes() {
-            return;
-        }
+        let (Phase::Idle, Some(language)) = (&self.phase, self.objects.language()) else { return };
         if restart.is_none() {
             self.policy = RestartPolicy::new(self.settings.max_restarts);
             self.lost_nodes.clear();
         }
         self.set_phase(Phase::Starting);
         self.stragglers.schedule(now);
-        self.starts.begin_group(now + restart.unwrap_or_default(), self.policy.used());
+        self.starts.begin_group(now + restart.unwrap_or_default(), self.policy.used(), language);
         self.starts.launch_due(now, &mut self.actions);
     }
 

@@ -46,7 +46,7 @@ impl Bench {
         }
         while let Some(action) = self.group.next_process_action() {
             match action {
-                ProcessAction::Start { start, replica, restart_count } => {
+                ProcessAction::Start { start, replica, restart_count, .. } => {
                     self.start = start;
                     actions.push(format!("start {replica:?} {restart_count}"));
                 }
@@ -299,4 +299,27 @@ fn chunks_are_made_as_they_are_sent_and_keep_their_place() {
     assert_eq!(bench.answer(), ["send [0]", "send [1]"]);
     bench.group.abandon(first);
     assert_eq!(bench.actions(), ["send [0, 1]"]);
+}
+
+#[test]
+fn another_language_is_refused_until_the_processes_are_being_stopped() {
+    let mut bench = Bench::serving(0, false);
+    let mut in_python = blueprint();
+    std::sync::Arc::make_mut(&mut in_python.schema).language = Language::Python;
+    let refusal = |bench: &mut Bench, id, blueprint| {
+        let key = bench.group.spawn(millis(0), ObjectId(id), blueprint);
+        bench.group.take_outcome(key).map(|outcome| outcome.unwrap_err())
+    };
+    let refused = refusal(&mut bench, 7, in_python.clone()).unwrap();
+    assert!(refused.kind == ErrorKind::Config && refused.message.contains("`colocate_with`"));
+    bench.group.destroy(OBJECT);
+    assert!(refusal(&mut bench, 8, in_python.clone()).is_some());
+
+    bench.group.stop_if_unused(StopReason::ObjectStopped);
+    assert!(refusal(&mut bench, 9, in_python).is_none());
+    assert!(refusal(&mut bench, 10, blueprint()).is_some());
+    bench.actions();
+    bench.answer();
+    assert_eq!(bench.tell(0, GroupEvent::Stopped(Ok(Vec::new()))), ["start None 0"]);
+    assert_eq!(bench.group.language(), Some(Language::Python));
 }

@@ -1,0 +1,5 @@
+class Echo:
+    def echo(self, value: object) -> object:
+        return value
+
+    echo_buffer = echo

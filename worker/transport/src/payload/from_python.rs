@@ -1,0 +1,232 @@
+//! Reads a Python value as the type that Rust has declared for it.
+//!
+//! Python cannot know whether an array is meant as a `Buffer` or as a `Vec`, so here it serves as either.
+
+use std::borrow::Borrow;
+use std::fmt;
+
+use rankwise_proto::element::ElementKind;
+use rmpv::Value;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, IntoDeserializer, Visitor};
+
+use super::error::CodecError;
+use super::numbers::Numbers;
+use super::stubs::{self, Array};
+
+/// Why a value is not of its declared type.
+#[derive(Debug, thiserror::Error)]
+#[error("{problem}")]
+struct Mismatch {
+    /// Where in the value, as Python would write it.
+    path: String,
+    problem: String,
+}
+
+impl Mismatch {
+    fn under(self, key: impl fmt::Display) -> Self {
+        Self { path: format!("[{key}]{}", self.path), ..self }
+    }
+}
+
+impl de::Error for Mismatch {
+    fn custom<T: fmt::Display>(problem: T) -> Self {
+        Self { path: String::new(), problem: problem.to_string() }
+    }
+}
+
+pub(super) fn read<T: DeserializeOwned + 'static>(value: &Value) -> Result<T, CodecError> {
+    if let Some(array) = array_in(value).filter(|array| array.shape().len() == 1)
+        && let Ok(copied) = (Numbers { kind: array.kind, bytes: &array.block }).read()
+    {
+        return Ok(copied);
+    }
+    T::deserialize(Reader(value)).map_err(|mismatch| explain(&mismatch, value, std::any::type_name::<T>()))
+}
+
+fn explain(Mismatch { path, problem }: &Mismatch, value: &Value, declared: &str) -> CodecError {
+    let is_in_name = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let without_module = |before: String, part| format!("{}{part}", before.trim_end_matches(is_in_name));
+    let declared = declared.split("::").fold(String::new(), without_module);
+    let place = if path.is_empty() { String::new() } else { format!("at {path}: ") };
+    let given = describe(value);
+    CodecError::new(format_args!("Python gave {given}, and Rust declares `{declared}`: {place}{problem}"))
+}
+
+fn describe(value: &Value) -> String {
+    if let Some(array) = array_in(value) {
+        return format!("an array of {} with the shape {:?}", array.kind, array.shape());
+    }
+    let name = match value {
+        Value::Nil => "`None`",
+        Value::Boolean(_) => "a `bool`",
+        Value::Integer(_) => "an `int`",
+        Value::F32(_) | Value::F64(_) => "a `float`",
+        Value::String(_) => "a `str`",
+        Value::Binary(bytes) if bytes.starts_with(&stubs::REMOTE) => "a `Remote`",
+        Value::Binary(_) | Value::Ext(..) => "`bytes`",
+        Value::Array(_) => "a `list`",
+        Value::Map(_) => "a `dict`",
+    };
+    name.to_owned()
+}
+
+fn array_in(value: &Value) -> Option<Array> {
+    if let Value::Binary(bytes) = value { Array::from_stub(bytes).ok()? } else { None }
+}
+
+fn visit_items<'de, V: Visitor<'de>>(
+    items: impl ExactSizeIterator<Item: Borrow<Value>>,
+    visitor: V,
+) -> Result<V::Value, Mismatch> {
+    let count = items.len();
+    let mut items = Items(items.enumerate());
+    let value = visitor.visit_seq(&mut items)?;
+    match items.0.len() {
+        0 => Ok(value),
+        left => Err(de::Error::custom(format_args!("it has {count} items, expected {}", count - left))),
+    }
+}
+
+/// Along the first axis.
+fn visit_array<'de, V: Visitor<'de>>(array: &Array, visitor: V) -> Result<V::Value, Mismatch> {
+    let (kind, shape) = (array.kind, array.shape());
+    if shape.len() == 1 {
+        return visit_items(Numbers { kind, bytes: &array.block }.values(), visitor);
+    }
+    let size = array.block.len().checked_div(shape[0]).unwrap_or(0);
+    let row = |index| {
+        let row = Array::shaped(kind, array.block.slice(index * size, size), &shape[1..]);
+        row.and_then(|row| row.attach()).map_or(Value::Nil, Value::Binary)
+    };
+    visit_items((0..shape[0]).map(row), visitor)
+}
+
+#[derive(Clone, Copy)]
+struct Reader<'a>(&'a Value);
+
+impl<'de> Deserializer<'de> for Reader<'_> {
+    type Error = Mismatch;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+        match self.0 {
+            Value::Nil => visitor.visit_unit(),
+            Value::Boolean(value) => visitor.visit_bool(*value),
+            Value::Integer(value) => match value.as_u64() {
+                Some(value) => visitor.visit_u64(value),
+                None => visitor.visit_i64(value.as_i64().unwrap_or_default()),
+            },
+            Value::F32(value) => visitor.visit_f32(*value),
+            Value::F64(value) => visitor.visit_f64(*value),
+            Value::String(text) => {
+                visitor.visit_str(str::from_utf8(text.as_bytes()).map_err(de::Error::custom)?)
+            }
+            Value::Binary(bytes) | Value::Ext(_, bytes) => {
+                match Array::from_stub(bytes).map_err(de::Error::custom)? {
+                    Some(array) => visit_array(&array, visitor),
+                    None => visitor.visit_bytes(bytes),
+                }
+            }
+            Value::Array(items) => visit_items(items.iter(), visitor),
+            Value::Map(entries) => visitor.visit_map(Entries { unread: entries.iter(), current: None }),
+        }
+    }
+
+    /// A `Buffer` asks for this, and reads the stub itself.
+    fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+        match self.0 {
+            Value::Binary(bytes) => visitor.visit_bytes(bytes),
+            _ => self.deserialize_any(visitor),
+        }
+    }
+
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+        match self.0 {
+            Value::Binary(bytes)
+                if matches!(Array::from_stub(bytes), Ok(None)) && !bytes.starts_with(&stubs::REMOTE) =>
+            {
+                visit_items(Numbers { kind: ElementKind::U8, bytes }.values(), visitor)
+            }
+            _ => self.deserialize_any(visitor),
+        }
+    }
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+        if self.0.is_nil() { visitor.visit_none() } else { visitor.visit_some(self) }
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        name: &str,
+        visitor: V,
+    ) -> Result<V::Value, Mismatch> {
+        match (name, self.0.as_f64()) {
+            // Their one field is their bits.
+            ("f16" | "bf16", Some(number)) => visitor.visit_f64(number),
+            _ => visitor.visit_newtype_struct(self),
+        }
+    }
+
+    /// A variant's name, or a dict with that as its one key.
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _: &str,
+        _: &[&str],
+        visitor: V,
+    ) -> Result<V::Value, Mismatch> {
+        match (self.0.as_str(), self.0.as_map().map(Vec::as_slice)) {
+            (Some(name), _) => visitor.visit_enum(name.into_deserializer()),
+            (_, Some(entry @ [_])) => visitor
+                .visit_enum(MapAccessDeserializer::new(Entries { unread: entry.iter(), current: None })),
+            _ => self.deserialize_any(visitor),
+        }
+    }
+
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+        visitor.visit_unit()
+    }
+
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string byte_buf unit unit_struct tuple
+        tuple_struct map struct identifier
+    }
+}
+
+struct Items<I>(std::iter::Enumerate<I>);
+
+impl<'de, I: ExactSizeIterator<Item: Borrow<Value>>> de::SeqAccess<'de> for Items<I> {
+    type Error = Mismatch;
+
+    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Mismatch> {
+        let Some((index, item)) = self.0.next() else { return Ok(None) };
+        seed.deserialize(Reader(item.borrow())).map(Some).map_err(|mismatch| mismatch.under(index))
+    }
+
+    fn size_hint(&self) -> Option<usize> {
+        Some(self.0.len())
+    }
+}
+
+struct Entries<'a> {
+    unread: std::slice::Iter<'a, (Value, Value)>,
+    /// The one whose key has been read.
+    current: Option<&'a (Value, Value)>,
+}
+
+impl<'de> de::MapAccess<'de> for Entries<'_> {
+    type Error = Mismatch;
+
+    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Mismatch> {
+        self.current = self.unread.next();
+        self.current.map(|(key, _)| seed.deserialize(Reader(key))).transpose()
+    }
+
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Mismatch> {
+        let (key, value) = self.current.take().ok_or_else(|| de::Error::custom("a value has no key"))?;
+        seed.deserialize(Reader(value)).map_err(|mismatch| mismatch.under(key))
+    }
+}
