@@ -176,6 +176,26 @@ fn a_save_that_is_cut_short_is_said_whoever_is_gone() {
 }
 
 #[test]
+fn a_daemon_stays_its_own_rank_s_when_the_ranks_end_together() {
+    in_parallel([0, 1], |owner| {
+        let folder = tempfile::tempdir().unwrap();
+        let [daemon, dropping, go] = ["daemon", "dropping", "go"].map(|name| folder.path().join(name));
+        let mut driver = puppet(&[]);
+        let ranks =
+            driver.bring_up(&yaml("device: CPU, ranks: 2", "shutdown_grace: 5s, liveness_timeout: 1h"));
+        driver.order(&Order::Act(Act::Daemonize(daemon).on(owner)));
+        driver.order(&Order::OnDrop(Act::Touch(dropping.clone()).then(Act::Await(go.clone()))));
+        driver.dismiss();
+        await_touch(&dropping, 2);
+        processes::signal(ranks[0].agent, Signal::STOP);
+        std::fs::write(go, "").unwrap();
+        eventually("the ranks have ended", || !ranks.iter().any(|rank| processes::is_alive(rank.pid)));
+        processes::signal(ranks[0].agent, Signal::CONT);
+        driver.await_output(&format!("rank {owner} did not finish within 5s"));
+    });
+}
+
+#[test]
 fn a_keeper_that_was_stopped_does_not_outlive_its_job() {
     in_parallel([false, true], |is_killed| {
         let mut driver = puppet(&[]);

@@ -43,6 +43,8 @@ pub(super) struct Launch {
     workers: BTreeMap<usize, Worker>,
     /// What its ranks have left behind, each with its rank.
     strays: HashMap<Pid, usize>,
+    /// What each rank had started when the stop began. Ranks then end together, and what they leave shows no owner.
+    descendants: HashMap<Pid, usize>,
     /// Those that have had the SIGTERM with which their grace began.
     asked_to_end: HashSet<Pid>,
     lanes: Option<Lanes>,
@@ -60,6 +62,7 @@ impl Launch {
             group: String::new(),
             workers: BTreeMap::new(),
             strays: HashMap::new(),
+            descendants: HashMap::new(),
             asked_to_end: HashSet::new(),
             lanes: None,
             port: None,
@@ -97,7 +100,8 @@ impl Launch {
         // Each rank leads a process group, which tells more surely whose it is, unless it has left that.
         let leader = rustix::process::getpgid(Some(stray)).ok().map(|pid| pid.as_raw_pid().cast_unsigned());
         let by_group = self.workers.iter().find(|(_, worker)| leader.is_some() && worker.place.pid == leader);
-        self.strays.insert(stray, by_group.map_or(rank, |(&rank, _)| rank));
+        let known = self.descendants.get(&stray).or(by_group.map(|(rank, _)| rank));
+        self.strays.insert(stray, known.copied().unwrap_or(rank));
         // A script's descendants were all signalled with it, and any later one is part of its save.
         if self.is_stopping() && self.context.script.is_none() {
             self.ask_to_end(vec![stray]);
@@ -213,8 +217,19 @@ impl Launch {
         }
     }
 
+    fn note_descendants(&mut self) {
+        let tree = ProcessTree::look();
+        for (&rank, worker) in &self.workers {
+            let family = tree.with_descendants(worker.pid.into_iter().collect());
+            self.descendants.extend(family.into_iter().map(|pid| (pid, rank)));
+        }
+    }
+
     /// Asks the workers to end, and starts or shortens their escalation.
     fn stop(&mut self, mode: StopMode, grace: Duration) -> &mut Stopping {
+        if self.stopping.is_none() {
+            self.note_descendants();
+        }
         self.forward_to_all(&ToWorker::Stop(mode));
         // These have no link, and learn of the stop as they would from torchrun.
         if self.stopping.is_none() {
