@@ -32,7 +32,7 @@ class Remote(Generic[T]):
     def fetch(self) -> T:
         """Block until the items that this refers to are here. On one machine, their arrays are not copied."""
         pieces = self._reference.fetch().next()
-        value: T = pieces[0] if len(pieces) == 1 else _batches.join(pieces)
+        value: T = pieces[0] if len(pieces) == 1 else _join_pieces(pieces)
         return value
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,6 +46,18 @@ class Remote(Generic[T]):
 
     def __repr__(self) -> str:
         return repr(self._reference)
+
+
+def _join_pieces(pieces: list[Any]) -> Any:
+    try:
+        joined = _batches.join(pieces)
+        # This compares the columns' lengths.
+        _batches.item_count(joined)
+    except _batches.BatchError as problem:
+        if _driver.is_rust:
+            problem.add_note("Python cannot join a struct with `#[whole]` or `#[split(rows)]` fields; keep those apart")
+        raise
+    return joined
 
 
 def _wrap(reference: _native.Remote) -> Remote[Any]:

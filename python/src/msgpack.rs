@@ -56,8 +56,8 @@ fn convert(value: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
     } else if value.is_instance_of::<PyInt>() {
         let integer =
             value.extract::<i64>().map(Value::from).or_else(|_| value.extract::<u64>().map(Value::from));
-        integer
-            .map_err(|_| PyOverflowError::new_err("an integer in it has more than 64 bits; send it as text"))
+        let problem = "an integer in it has more than 64 bits; declare a `String`, and send it as text";
+        integer.map_err(|_| PyOverflowError::new_err(problem))
     } else if let Ok(number) = value.cast::<PyFloat>() {
         Ok(number.value().into())
     } else if let Ok(text) = value.cast::<PyString>() {
@@ -135,6 +135,11 @@ pub fn to_python<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyA
 
 /// A list cannot be a key, so here it is a tuple.
 fn key_of<'py>(py: Python<'py>, key: &Value) -> PyResult<Bound<'py, PyAny>> {
+    if key.is_map() {
+        let problem =
+            "a map in it has a struct or a variant with fields as a key, which no dict can; send pairs";
+        return Err(PyValueError::new_err(problem));
+    }
     let Value::Array(items) = key else { return to_python(py, key) };
     let items = items.iter().map(|item| key_of(py, item)).collect::<PyResult<Vec<_>>>()?;
     PyTuple::new(py, items).map(Bound::into_any)

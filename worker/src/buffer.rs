@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Bound, Deref, RangeBounds};
 
 use rankwise_proto::element::Element;
-use rankwise_transport::payload::stubs::Array;
+use rankwise_transport::payload::stubs::{self, Array};
 use rankwise_transport::shm::{Block, Draft};
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -195,6 +195,9 @@ impl<'de, T: Element> Visitor<'de> for Reader<T> {
             Some(Array { kind, .. }) => {
                 let wanted = T::KIND;
                 return Err(E::custom(format_args!("its elements are {kind}; convert them to {wanted}")));
+            }
+            None if stubs::is_remote(bytes) => {
+                return Err(E::custom("it is a `Remote`; fetch it, or declare one"));
             }
             None => Block::copy_of(bytes).map_err(E::custom)?,
         };

@@ -85,7 +85,7 @@ pub fn own_entry() -> Result<&'static EntryPoint, Error> {
 fn python_command(python: &Path, role: Role, label: &str) -> Command {
     let mut command = Command::new(python);
     // `-X` takes any text, and `ps` shows it.
-    command.args(["-X", &format!("{} {label}", role.name()), "-P"]);
+    command.args(["-X", &format!("{} {label}", role.name())]);
     command
 }
 
@@ -130,7 +130,7 @@ pub fn role_command(
             "import sys; sys.path.insert(0, sys.argv[1]); import _native; _native.run_daemon(*sys.argv[1:])";
         let mut command = python_command(executable, role, label);
         command
-            .args(["-S", "-c", code])
+            .args(["-P", "-S", "-c", code])
             .arg(&driver.package)
             .arg(executable)
             .arg(role.name())

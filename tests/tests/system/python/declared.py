@@ -33,12 +33,12 @@ class Subject:
     def echo(self, value):
         return value
 
-    echo_buffer = echo_halves = echo
+    echo_buffer = echo_halves = echo_unusual = echo_half = echo
 
     def evaluate(self, code):
         return eval(code, globals() | {"self": self, "torch": __import__("torch") if "torch" in code else None})
 
-    floats = buffer = matrix = rows = point = colour = bytes = nothing = evaluate
+    floats = buffer = matrix = rows = point = colour = bytes = small = tagged = nothing = evaluate
 
     def overwrite(self, numbers):
         numbers[0] = -1
@@ -91,6 +91,8 @@ class Subject:
 
     def fetch(self, numbers):
         return numbers.fetch()
+
+    fetch_prompts = fetch
 
     def exchange(self):
         comm = rw.context().comm.across("rust", "python")

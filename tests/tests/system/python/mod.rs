@@ -3,13 +3,13 @@
 mod workers;
 
 use futures::StreamExt;
-use half::bf16;
+use half::{bf16, f16};
 use rankwise::{Buffer, Cluster, Config, Device, ErrorKind, GroupConfig};
 use rankwise_tests::assert_says;
 
 use self::workers::{
-    Colour, Mixed, NativeGroup, NoClassGroup, NoMethodGroup, NoModuleGroup, NoStreamGroup, NotAsyncGroup,
-    Point, SubjectGroup, TooManyArgumentsGroup,
+    Colour, Marker, Mixed, NativeGroup, NoClassGroup, NoMethodGroup, NoModuleGroup, NoStreamGroup,
+    NotAsyncGroup, Point, Shade, SubjectGroup, Tagged, TooManyArgumentsGroup, Unusual,
 };
 
 fn python_group(ranks: usize) -> GroupConfig {
@@ -55,6 +55,12 @@ async fn structs_are_dicts_and_buffers_are_arrays_and_both_come_back() {
     let halves = [bf16::ONE, bf16::MAX];
     assert_eq!(subject.echo_halves(Buffer::from_slice(&halves)).await.unwrap(), halves);
 
+    let unusual = (Unusual::Integers(Buffer::from_slice(&[i64::MAX])), Marker, u128::MAX, i128::MIN);
+    assert_eq!(subject.echo_unusual(unusual.clone()).await.unwrap(), unusual);
+    let by_struct = (Unusual::ByColour([(Shade { red: 1 }, 2)].into()), Marker, 0, 0);
+    assert_says!(subject.echo_unusual(by_struct).await.unwrap_err(), "as a key", "send pairs");
+    assert_says!(subject.echo_half(f16::ONE).await.unwrap_err(), "the bits or the value of an `f16`");
+
     assert!(subject.echo_buffer(Buffer::default()).await.unwrap().is_empty());
     let large: Buffer<f32> = (0..1 << 20).map(|index| index as f32).collect();
     assert!(subject.echo_buffer(large.clone()).await.unwrap() == large);
@@ -90,6 +96,11 @@ async fn what_python_returns_becomes_the_declared_type() {
     assert_eq!(subject.point("Point(1, {'a'})".into()).await.unwrap(), point(1.0, &["a"]));
     assert_eq!(subject.colour("Colour.Red".into()).await.unwrap(), Colour::Red);
     assert_eq!(subject.bytes("b'ab'".into()).await.unwrap(), b"ab");
+    assert_eq!(subject.small("(b'ab', 1.0)".into()).await.unwrap(), (*b"ab", f16::ONE));
+    let image = "{'kind': 'Image', 'pixels': np.eye(2, dtype=np.uint8), 'scores': [1]}";
+    let expected = Tagged::Image { pixels: Buffer::from_slice(&[1, 0, 0, 1]), scores: vec![1.0] };
+    assert_eq!(subject.tagged(image.into()).await.unwrap(), expected);
+    assert_says!(subject.tagged(image.replace("[1]", "np.ones(1)")).await.unwrap_err(), "`tolist()`");
 }
 
 #[rankwise::test]
@@ -104,7 +115,9 @@ async fn a_wrong_result_names_the_function_and_both_types_and_the_worker_lives()
     assert_says!(subject.floats("np.zeros((3, 1))".into()).await.unwrap_err(), "shape [3, 1]", "at [0]");
     let error = subject.point("{'x': 1, 'tags': ['a', 2]}".into()).await.unwrap_err();
     assert_says!(error, "a `dict`", "`Point`", r#"at ["tags"][1]"#);
-    assert_says!(subject.point("(1, [], 2)".into()).await.unwrap_err(), "3 items, expected 2");
+    assert_says!(subject.point("(1, [])".into()).await.unwrap_err(), "use a dict or a dataclass");
+    assert_says!(subject.small("(b'abc', 1.0)".into()).await.unwrap_err(), "3 items, expected 2");
+    assert_says!(subject.buffer("rw.Remote([1])".into()).await.unwrap_err(), "it is a `Remote`");
     assert_says!(subject.nothing("1".into()).await.unwrap_err(), "an `int`", "`()`");
     assert_says!(subject.floats("[object()]".into()).await.unwrap_err(), "Rust cannot read a `object`");
     assert_says!(subject.floats("[2**64]".into()).await.unwrap_err(), "more than 64 bits");
@@ -164,6 +177,8 @@ async fn remotes_and_collectives_cross_between_the_languages() {
         subject.fetch(native.keep().await.unwrap()).await.unwrap(),
         [[0.0, 0.0], [0.0, 1.0], [1.0, 1.0]]
     );
+    let error = subject.fetch_prompts(native.keep_prompts().await.unwrap()).await.unwrap_err();
+    assert_says!(error, "`ids` has 4 items, but its `stop` has 2", "`#[whole]`");
 
     let (in_rust, in_python) = tokio::try_join!(native.exchange(), subject.exchange()).unwrap();
     let points =
@@ -223,4 +238,12 @@ async fn the_config_names_the_interpreter() {
     let error =
         SubjectGroup::spawn(&cluster(python_group(1).python("/usr/bin/python3")).await, 0).await.unwrap_err();
     assert_says!(error, "/usr/bin/python3 cannot import rankwise");
+}
+
+#[rankwise::test]
+#[ignore = "needs python3.10 on the PATH"]
+async fn a_python_that_is_too_old_is_named() {
+    let error =
+        SubjectGroup::spawn(&cluster(python_group(1).python("python3.10")).await, 0).await.unwrap_err();
+    assert_says!(error, "is Python 3.10, and Rankwise needs 3.11 or later", "set the group's `python`");
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rankwise::{Buffer, Context, Error, ReduceOp, Remote, Stream, worker};
+use rankwise::{Buffer, Context, Error, ReduceOp, Remote, Split, Stream, worker};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,6 +24,35 @@ pub struct Mixed {
     pub colours: Vec<Colour>,
     pub by_pair: BTreeMap<(u8, i64), u64>,
     pub pixels: Buffer<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Marker;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Unusual {
+    Floats(Buffer<f32>),
+    Integers(Buffer<i64>),
+    ByColour(BTreeMap<Shade, u8>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Shade {
+    pub red: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind")]
+pub enum Tagged {
+    Image { pixels: Buffer<u8>, scores: Vec<f32> },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Split)]
+pub struct Prompts {
+    pub ids: Vec<u32>,
+    #[whole]
+    pub stop: Vec<String>,
 }
 
 /// A sum, what was gathered, and what was broadcast.
@@ -51,6 +80,10 @@ pub trait Subject {
     fn echo_buffer(&self, value: Buffer<f32>) -> Buffer<f32>;
     #[function(execute = "first")]
     fn echo_halves(&self, value: Buffer<half::bf16>) -> Vec<half::bf16>;
+    #[function(execute = "first")]
+    fn echo_unusual(&self, value: (Unusual, Marker, u128, i128)) -> (Unusual, Marker, u128, i128);
+    #[function(execute = "first")]
+    fn echo_half(&self, value: half::f16) -> half::f16;
     #[function]
     fn overwrite(&self, numbers: Buffer<f32>) -> Buffer<f32>;
 
@@ -68,6 +101,10 @@ pub trait Subject {
     fn colour(&self, code: String) -> Colour;
     #[function(execute = "first")]
     fn bytes(&self, code: String) -> Vec<u8>;
+    #[function(execute = "first")]
+    fn small(&self, code: String) -> ([u8; 2], half::f16);
+    #[function(execute = "first")]
+    fn tagged(&self, code: String) -> Tagged;
     #[function(execute = "first")]
     fn nothing(&self, code: String);
     #[cfg(any())]
@@ -103,6 +140,8 @@ pub trait Subject {
     fn keep(&self, count: usize) -> Remote<Vec<f32>>;
     #[function(dispatch = "slice")]
     fn fetch(&self, numbers: Remote<Vec<f32>>) -> Vec<f32>;
+    #[function(execute = "first")]
+    fn fetch_prompts(&self, prompts: Remote<Prompts>) -> Prompts;
     #[function(collect = "first")]
     fn exchange(&self) -> Exchanged;
 
@@ -120,6 +159,11 @@ impl Native {
     #[function(collect = "flatten")]
     fn keep(ctx: &Context) -> Remote<Vec<f32>> {
         Remote::new(vec![ctx.rank() as f32; 3])
+    }
+
+    #[function(collect = "flatten")]
+    fn keep_prompts() -> Remote<Prompts> {
+        Remote::new(Prompts { ids: vec![1, 2], stop: vec!["end".into()] })
     }
 
     #[function(dispatch = "slice")]

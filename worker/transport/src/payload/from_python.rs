@@ -5,10 +5,15 @@
 use std::borrow::Borrow;
 use std::fmt;
 
+use float8::{F8E4M3, F8E5M2};
+use half::{bf16, f16};
 use rankwise_proto::element::ElementKind;
 use rmpv::Value;
+use serde::Deserialize;
 use serde::de::value::MapAccessDeserializer;
-use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, IntoDeserializer, Visitor};
+use serde::de::{
+    self, DeserializeOwned, DeserializeSeed, Deserializer, IntoDeserializer, Unexpected, Visitor,
+};
 
 use super::error::CodecError;
 use super::numbers::Numbers;
@@ -32,6 +37,18 @@ impl Mismatch {
 impl de::Error for Mismatch {
     fn custom<T: fmt::Display>(problem: T) -> Self {
         Self { path: String::new(), problem: problem.to_string() }
+    }
+
+    fn invalid_type(found: Unexpected<'_>, expected: &dyn de::Expected) -> Self {
+        match found {
+            Unexpected::Bytes(bytes) if matches!(Array::from_stub(bytes), Ok(Some(_))) => Self::custom(
+                format_args!("an array cannot stand for {expected} here; convert it with `tolist()`"),
+            ),
+            Unexpected::Bytes(bytes) if stubs::is_remote(bytes) => {
+                Self::custom(format_args!("invalid type: a `Remote`, expected {expected}"))
+            }
+            _ => Self::custom(format_args!("invalid type: {found}, expected {expected}")),
+        }
     }
 }
 
@@ -63,7 +80,7 @@ fn describe(value: &Value) -> String {
         Value::Integer(_) => "an `int`",
         Value::F32(_) | Value::F64(_) => "a `float`",
         Value::String(_) => "a `str`",
-        Value::Binary(bytes) if bytes.starts_with(&stubs::REMOTE) => "a `Remote`",
+        Value::Binary(bytes) if stubs::is_remote(bytes) => "a `Remote`",
         Value::Binary(_) | Value::Ext(..) => "`bytes`",
         Value::Array(_) => "a `list`",
         Value::Map(_) => "a `dict`",
@@ -105,6 +122,13 @@ fn visit_array<'de, V: Visitor<'de>>(array: &Array, visitor: V) -> Result<V::Val
 #[derive(Clone, Copy)]
 struct Reader<'a>(&'a Value);
 
+impl Reader<'_> {
+    /// Python got one of 128 bits as `bytes`.
+    fn wide_integer(self) -> Option<[u8; 16]> {
+        if let Value::Binary(bytes) = self.0 { bytes[..].try_into().ok() } else { None }
+    }
+}
+
 impl<'de> Deserializer<'de> for Reader<'_> {
     type Error = Mismatch;
 
@@ -121,33 +145,82 @@ impl<'de> Deserializer<'de> for Reader<'_> {
             Value::String(text) => {
                 visitor.visit_str(str::from_utf8(text.as_bytes()).map_err(de::Error::custom)?)
             }
-            Value::Binary(bytes) | Value::Ext(_, bytes) => {
-                match Array::from_stub(bytes).map_err(de::Error::custom)? {
-                    Some(array) => visit_array(&array, visitor),
-                    None => visitor.visit_bytes(bytes),
-                }
-            }
+            // A `Buffer` reads its stub itself, also once serde has kept it for `flatten` or an enum.
+            Value::Binary(bytes) | Value::Ext(_, bytes) => visitor.visit_bytes(bytes),
             Value::Array(items) => visit_items(items.iter(), visitor),
             Value::Map(entries) => visitor.visit_map(Entries { unread: entries.iter(), current: None }),
         }
     }
 
-    /// A `Buffer` asks for this, and reads the stub itself.
-    fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
         match self.0 {
-            Value::Binary(bytes) => visitor.visit_bytes(bytes),
+            Value::Binary(bytes) if !stubs::is_remote(bytes) => {
+                match Array::from_stub(bytes).map_err(de::Error::custom)? {
+                    Some(array) => visit_array(&array, visitor),
+                    None => visit_items(Numbers { kind: ElementKind::U8, bytes }.values(), visitor),
+                }
+            }
             _ => self.deserialize_any(visitor),
         }
     }
 
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
-        match self.0 {
-            Value::Binary(bytes)
-                if matches!(Array::from_stub(bytes), Ok(None)) && !bytes.starts_with(&stubs::REMOTE) =>
-            {
-                visit_items(Numbers { kind: ElementKind::U8, bytes }.values(), visitor)
-            }
-            _ => self.deserialize_any(visitor),
+    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+        match array_in(self.0) {
+            Some(array) => visit_array(&array, visitor),
+            None => self.deserialize_any(visitor),
+        }
+    }
+
+    fn deserialize_tuple<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Mismatch> {
+        self.deserialize_seq(visitor)
+    }
+
+    fn deserialize_tuple_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        _: usize,
+        visitor: V,
+    ) -> Result<V::Value, Mismatch> {
+        self.deserialize_seq(visitor)
+    }
+
+    /// serde would fill a struct from a list by position, whatever a named tuple calls its fields.
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+        if self.0.is_array() {
+            return Err(de::Error::custom("a list or a tuple has no keys; use a dict or a dataclass"));
+        }
+        self.deserialize_any(visitor)
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        _: &[&str],
+        visitor: V,
+    ) -> Result<V::Value, Mismatch> {
+        self.deserialize_map(visitor)
+    }
+
+    /// Python got it as an empty list.
+    fn deserialize_unit_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Mismatch> {
+        if self.0.as_array().is_some_and(Vec::is_empty) {
+            visitor.visit_unit()
+        } else {
+            self.deserialize_any(visitor)
+        }
+    }
+
+    fn deserialize_u128<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+        match self.wide_integer() {
+            Some(bytes) => visitor.visit_u128(u128::from_be_bytes(bytes)),
+            None => self.deserialize_any(visitor),
+        }
+    }
+
+    fn deserialize_i128<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+        match self.wide_integer() {
+            Some(bytes) => visitor.visit_i128(i128::from_be_bytes(bytes)),
+            None => self.deserialize_any(visitor),
         }
     }
 
@@ -160,11 +233,20 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         name: &str,
         visitor: V,
     ) -> Result<V::Value, Mismatch> {
-        match (name, self.0.as_f64()) {
-            // Their one field is their bits.
-            ("f16" | "bf16", Some(number)) => visitor.visit_f64(number),
-            _ => visitor.visit_newtype_struct(self),
+        // The one field of these is their bits.
+        let bits_of: fn(f64) -> u16 = match name {
+            "f16" => |number| f16::from_f64(number).to_bits(),
+            "bf16" => |number| bf16::from_f64(number).to_bits(),
+            "f8e4m3" => |number| F8E4M3::from_f64(number).to_bits().into(),
+            "f8e5m2" => |number| F8E5M2::from_f64(number).to_bits().into(),
+            _ => return visitor.visit_newtype_struct(self),
+        };
+        if let Value::Integer(_) = self.0 {
+            let problem =
+                format!("an `int` may be the bits or the value of an `{name}`; use a float, or a `Buffer`");
+            return Err(de::Error::custom(problem));
         }
+        visitor.visit_newtype_struct(bits_of(f64::deserialize(self)?).into_deserializer())
     }
 
     /// A variant's name, or a dict with that as its one key.
@@ -191,8 +273,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
     }
 
     serde::forward_to_deserialize_any! {
-        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string byte_buf unit unit_struct tuple
-        tuple_struct map struct identifier
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes unit identifier
     }
 }
 

@@ -15,6 +15,11 @@ const ARRAY: [u8; 8] = *b"\xffrw\xc1buf\0";
 /// Its pieces follow.
 pub const REMOTE: [u8; 8] = *b"\xffrw\xc1ref\0";
 
+/// Never, unless a call's value is being read.
+pub fn is_remote(bytes: &[u8]) -> bool {
+    bytes.starts_with(&REMOTE) && attachments::is_open()
+}
+
 /// A `Buffer`, or an array of Python's in row-major order.
 #[derive(Clone, Debug)]
 pub struct Array {
