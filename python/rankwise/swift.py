@@ -19,11 +19,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import rankwise as rw
 
 from ._pickling import dump
+
+__all__: list[str] = []
 
 _KNOWN_VERSION = "4.6.0"
 _KNOWN_HELPER = "5ca64e754e39daff306bbca4c9d0f08a31becda170d83853f183ee991c9151f1"
@@ -47,12 +49,31 @@ def _dispatched(world_size: int, rank: int, name: str, dispatch: Any, args: Any,
     return (name, [{key: part["messages"] for key, part in parts.items()}], {}), {}
 
 
+class _Group(NamedTuple):
+    roles: list[str]
+    sees_only_own_devices: bool
+
+
+def _group_of(config: dict[str, Any]) -> _Group:
+    roles = [config["workers"]] if isinstance(config["workers"], str) else list(map(str, config["workers"]))
+    return _Group(roles, config["device"].upper() != "CPU" and config.get("visibility") != "group")
+
+
 @rw.worker
 class Pipeline:
-    """An object of ms-swift's, on a rank that serves `roles`."""
+    """An object of ms-swift's. `changes` has the old and new value of each variable that the driver has set."""
 
-    def __init__(self, module: str, name: str, roles: list[str], command_line: list[str], arguments: bytes) -> None:
-        os.environ.update(RAY_SWIFT_GROUP=",".join(roles), RAY_SWIFT_ARGS=json.dumps(command_line))
+    def __init__(
+        self, module: str, name: str, group: _Group, changes: dict[str, tuple[str | None, str]], arguments: bytes
+    ) -> None:
+        for variable, (old, new) in changes.items():
+            # Any other value is the rank's own, like its devices.
+            if os.getenv(variable) in (None, old):
+                os.environ[variable] = new
+        os.environ["RAY_SWIFT_GROUP"] = ",".join(group.roles)
+        if group.sees_only_own_devices:
+            # ms-swift would share the devices that it sees among so many ranks.
+            os.environ["LOCAL_WORLD_SIZE"] = "1"
         _replace_helper(is_worker=lambda: True)
         cls = getattr(importlib.import_module(module), name)
         args, kwargs = pickle.loads(arguments)
@@ -89,16 +110,16 @@ class Pipeline:
 
 
 class _Driver:
-    def __init__(self, cluster: rw.Cluster, command_line: list[str]) -> None:
+    def __init__(self, cluster: rw.Cluster, command_line: list[str], first_environment: dict[str, str]) -> None:
         self._cluster = cluster
         self._command_line = command_line
-        self._roles_by_group: list[list[str]] = []
+        self._first_environment = first_environment
+        self._groups: list[_Group] = []
         self._pipelines: dict[str, Future[Pipeline]] = {}
         self._failing = threading.Lock()
 
     def initialize(self, device_groups: dict[str, Any]) -> None:
-        listed = [group["workers"] for group in device_groups.values() if isinstance(group, dict)]
-        self._roles_by_group = [[roles] if isinstance(roles, str) else list(map(str, roles)) for roles in listed]
+        self._groups = [_group_of(config) for config in device_groups.values() if isinstance(config, dict)]
 
     def worker(self, group: str | list[str]) -> Callable[[Any], Any]:
         def decorate(cls: Any) -> Any:
@@ -116,16 +137,19 @@ class _Driver:
 
     def _spawn(self, cls: type, wanted: list[str], arguments: bytes) -> None:
         """One object for each device group, all at once. A role that no group has fails only if it is called."""
-        for roles in self._roles_by_group:
-            if not set(roles).isdisjoint(wanted) and roles[0] not in self._pipelines:
+        # Parsing turns options like `use_hf` into variables.
+        first, now = self._first_environment, os.environ | {"RAY_SWIFT_ARGS": json.dumps(self._command_line)}
+        changes = {variable: (first.get(variable), new) for variable, new in now.items() if first.get(variable) != new}
+        for group in self._groups:
+            if not set(group.roles).isdisjoint(wanted) and group.roles[0] not in self._pipelines:
                 built: Future[Pipeline] = Future()
-                self._pipelines |= dict.fromkeys(roles, built)
-                threading.Thread(target=self._keep, args=(built, cls, roles, arguments), daemon=True).start()
+                self._pipelines |= dict.fromkeys(group.roles, built)
+                definition = cls.__module__, cls.__name__, group, changes, arguments
+                threading.Thread(target=self._keep, args=(built, group.roles[0], definition), daemon=True).start()
 
-    def _keep(self, built: Future[Pipeline], cls: type, roles: list[str], arguments: bytes) -> None:
+    def _keep(self, built: Future[Pipeline], role: str, definition: tuple[Any, ...]) -> None:
         try:
-            definition = cls.__module__, cls.__name__, roles, self._command_line, arguments
-            built.set_result(self._cluster.spawn_in(roles[0], Pipeline, *definition))
+            built.set_result(self._cluster.spawn_in(role, Pipeline, *definition))
             while True:
                 built.result().do_nothing()
                 time.sleep(_CALL_IDLE_GROUPS_EVERY)
@@ -197,7 +221,7 @@ def main() -> None:
         parser.error("put `device_groups` in the file")
     _check_helper()
 
-    command_line = [given.file, *given.options]
+    command_line, first_environment = [given.file, *given.options], dict(os.environ)
     importlib.import_module("swift.cli.main").parse_yaml_args(command_line)
     _, command_line = _take_option("--rankwise", command_line)
     use_ray, _ = _take_option("--use_ray", command_line)
@@ -214,7 +238,7 @@ def main() -> None:
     except rw.Error as error:
         sys.exit(f"error: {error}")
     with cluster:
-        driver = _Driver(cluster, command_line)
+        driver = _Driver(cluster, command_line, first_environment)
         _replace_helper(
             initialize=driver.initialize, is_worker=lambda: False, worker=driver.worker, execute_all_sync=driver.call
         )

@@ -19,10 +19,16 @@ OFFLINE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh
 
 # It scores by length, so that the file depends on every score having reached its own answer.
 REWARD = """
+import os
+
 from swift.rewards import ORM, orms
+from swift.utils import get_dist_setting, use_hf_hub
 
 class Length(ORM):
     def __call__(self, infer_requests, **kwargs):
+        assert use_hf_hub()
+        if devices := os.getenv("CUDA_VISIBLE_DEVICES"):
+            assert len(devices.split(",")) == get_dist_setting()[3]
         return [1 / len(request.messages[-1]["content"]) for request in infer_requests]
 
 orms["length"] = Length
@@ -31,7 +37,7 @@ orms["length"] = Length
 
 @pytest.fixture(scope="module")
 def common(tmp_path_factory):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
     assert importlib.util.find_spec("ray") is None
     folder = tmp_path_factory.mktemp("swift")
@@ -39,8 +45,10 @@ def common(tmp_path_factory):
     rows = [{"messages": [{"role": "user", "content": a}, {"role": "assistant", "content": b}]} for a, b in pairs]
     (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "reward.py").write_text(REWARD)
+    names = "config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
+    files = [hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in names]
     return {
-        "model": snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]),
+        "model": os.path.dirname(files[0]),
         "model_type": "llama",
         "template": "chatml",
         "torch_dtype": "float32",
@@ -54,7 +62,7 @@ def common(tmp_path_factory):
 def sampling(common, samplers=None, judges=1, **more):
     groups = {
         "samplers": {"device": "CPU", "ranks": samplers, "workers": ["sampler"]},
-        "judges": {"device": "CPU", "ranks": judges, "workers": ["prm", "orm"]},
+        "judges": {"device": "GPU", "ranks": list(range(judges)), "workers": ["prm", "orm"]},
     }
     own = {
         "sampler_engine": "transformers",
@@ -92,6 +100,8 @@ def swift(program, tmp_path):
         file = tmp_path / f"{name}.json"
         file.write_text(json.dumps(config | {"output_dir": str(tmp_path / name)}))
         home = {"MODELSCOPE_CACHE": str(tmp_path / "cache"), "HF_HOME": str(tmp_path / "cache")}
+        # The judges' GPUs are only declared. No judge uses one.
+        env["RANKWISE_DEVICES"] = "gpu:3"
         return program([*OFFLINE, *launcher, command, file], OMP_NUM_THREADS="1", **home, **env)
 
     return start
