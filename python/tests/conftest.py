@@ -18,6 +18,12 @@ def own_state_folder(tmp_path_factory):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts its background jobs with SIGINT ignored, which the tests' programs would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @pytest.fixture(scope="session")
 def three():
     """A cluster of three ranks, for tests that leave it unharmed."""
