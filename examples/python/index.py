@@ -37,7 +37,8 @@ parser.add_argument("--device", default="CPU")
 parser.add_argument("--ranks", type=int, default=2)
 options = parser.parse_args()
 
-passages = options.corpus.read_text(encoding="utf-8-sig").splitlines()
+with options.corpus.open(encoding="utf-8-sig") as corpus:
+    passages = [line.removesuffix("\n") for line in corpus]
 if not passages:
     parser.error(f"{options.corpus} has no passages")
 group = {"device": options.device, "ranks": options.ranks, "workers": ["default"]}

@@ -13,7 +13,7 @@ EXAMPLES = pathlib.Path(__file__).parents[2] / "examples" / "python"
 
 
 def test_the_indexer_has_the_vectors_of_one_plain_process(program, tmp_path):
-    passages = [f"Passage {number} is about {'very ' * (number % 7)}small things." for number in range(40)]
+    passages = [f"Passage {number} is about {'very ' * (number % 7)}small\u2028things." for number in range(40)]
     (tmp_path / "corpus").write_text("\n".join(passages))
     indexer = program([sys.executable, EXAMPLES / "index.py", tmp_path / "corpus", tmp_path / "index.npz"])
     assert "40/40" in indexer.output()
