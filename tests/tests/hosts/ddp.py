@@ -10,6 +10,9 @@ import sys
 import torch
 import torch.distributed as dist
 
+# DDP imports it. Once there is a process group, its default arguments would keep that for good.
+import torch.distributed.nn
+
 checkpoint, fault = sys.argv[1], sys.argv[2:]
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
@@ -41,4 +44,6 @@ for step in range(first, 20):
 if rank == 0:
     print(f"final loss {torch.nn.functional.mse_loss(network(inputs), targets).item():.9f}\n", end="")
 dist.barrier()
+# Gloo's threads end with the group's last reference. One that outlives the interpreter can abort the process.
+del model
 dist.destroy_process_group()
