@@ -21,7 +21,7 @@ pub fn type_roles(options: TokenStream, generics: &syn::Generics) -> Result<Vec<
 
 fn roles_in_rust(options: TokenStream) -> Result<Vec<LitStr>> {
     let WorkerOptions { roles, python } = options::worker(options)?;
-    let misplaced = "`python` goes on a trait that declares the class's methods; write that in place of this";
+    let misplaced = "`python` goes on a trait that declares the class's methods, not on a struct or an impl";
     python.map_or(Ok(roles), |class| Err(Error::new(class.span, misplaced)))
 }
 
@@ -56,7 +56,8 @@ pub fn python_worker(options: TokenStream, declared: &mut syn::ItemTrait) -> Res
     let class = python.ok_or_else(|| Error::new(declared.ident.span(), unnamed))?;
     shape?;
     if let Some(method) = methods.iter().find(|method| method.marks.is_empty() && method.sig.ident != "new") {
-        return Err(Error::new(method.sig.ident.span(), "nothing can call this; mark it `#[function]`"));
+        let fix = if method.sig.ident == "__init__" { "name it `new`" } else { "mark it `#[function]`" };
+        return Err(Error::new(method.sig.ident.span(), format!("nothing can call this; {fix}")));
     }
     from_methods(&declared.ident, Implementation::Python(class), roles, methods)
 }

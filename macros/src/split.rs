@@ -92,6 +92,10 @@ pub fn derive(input: &DeriveInput) -> Result<TokenStream> {
                 }
                 ::core::result::Result::Ok(Self { #(#members: #fields.join(#locals)?),* })
             }
+
+            fn __has_whole_field(&self) -> bool {
+                #(#fields.has_whole(#tallies))||*
+            }
         }
     })
 }

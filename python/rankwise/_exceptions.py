@@ -44,7 +44,8 @@ def _text(exception: BaseException) -> str:
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PACKAGE)]
     # The first line stands for the failure where several are listed.
     headline = f"{type(exception).__name__}: {report}".splitlines()[0].removesuffix(": ")
-    return f"{headline}\n{''.join(report.format()).rstrip()}".encode(errors="backslashreplace").decode()
+    text = "".join(report.format()).rstrip().removeprefix(headline).removeprefix("\n")
+    return f"{headline}\n{text}".rstrip().encode(errors="backslashreplace").decode()
 
 
 def _framework_error(exception: BaseException | None) -> Error | None:

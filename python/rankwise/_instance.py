@@ -77,7 +77,11 @@ class Instance:
 
 def as_generator(items: Any) -> Any:
     """A decorator may have made something else of a generator."""
-    return items if isinstance(items, (Generator, AsyncGenerator)) else (item for item in items)
+    try:
+        return items if isinstance(items, (Generator, AsyncGenerator)) else (item for item in items)
+    except TypeError as cause:
+        cause.add_note("it is declared as a stream; `yield` its items")
+        raise
 
 
 def end_forked_child(exception: BaseException | None) -> NoReturn:

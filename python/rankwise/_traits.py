@@ -40,6 +40,9 @@ def _import(module: str) -> object:
         return importlib.import_module(module)
     except ModuleNotFoundError as missing:
         missing.add_note(f"{sys.executable} looked in {folder} and among its own packages")
+        if f"{module}.".startswith(f"{missing.name}."):
+            # None of the user's code has run, and importlib's frames say nothing.
+            raise missing.with_traceback(None) from None
         raise
 
 

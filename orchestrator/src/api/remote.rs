@@ -103,19 +103,23 @@ impl<T: Value> Remote<T> {
     /// Copies a value that is in one piece, such as one from [`Remote::whole`], into this process.
     pub fn fetch_whole(&self) -> Fetch<T> {
         let several = || SplitError::new("it is in several pieces; use `fetch`");
-        self.gather(move |parts| <[T; 1]>::try_from(parts).map(|[whole]| whole).map_err(|_| several()))
+        self.gather(move |parts, _| <[T; 1]>::try_from(parts).map(|[whole]| whole).map_err(|_| several()))
     }
 
-    fn gather(&self, join: impl FnOnce(Vec<T>) -> Result<T, SplitError> + Send + 'static) -> Fetch<T> {
+    /// `join` is also told whether Python took the value for a batch.
+    fn gather(&self, join: impl FnOnce(Vec<T>, bool) -> Result<T, SplitError> + Send + 'static) -> Fetch<T> {
         let trouble = |cause: &dyn fmt::Display| {
             error(ErrorKind::Method, format!("a `Remote` cannot be read: {cause}"))
         };
         let fetched = fetch(self.pieces.clone());
+        let is_batch = self.pieces.iter().any(|piece| piece.items.is_some());
         let value = async move {
             let payloads = fetched.await.map_err(|report| Error::from(*report))?;
-            let parts = payloads.into_iter().map(|payload| Decoder::new(payload).take_from_any_language());
+            let mut decoders: Vec<_> = payloads.into_iter().map(Decoder::new).collect();
+            let is_python_batch = is_batch && decoders.iter().any(Decoder::is_at_value_from_python);
+            let parts = decoders.iter_mut().map(Decoder::take_from_any_language);
             let parts = parts.collect::<Result<_, _>>().map_err(|cause| trouble(&cause))?;
-            join(parts).map_err(|cause| trouble(&cause))
+            join(parts, is_python_batch).map_err(|cause| trouble(&cause))
         };
         Fetch(value.boxed())
     }
@@ -136,14 +140,23 @@ impl<T: Value + Split> Remote<T> {
     /// Copies the items that this refers to into this process. A [`Buffer`](rankwise_worker::buffer::Buffer) in one piece on this
     /// machine is shared instead.
     pub fn fetch(&self) -> Fetch<T> {
-        self.gather(T::join)
+        self.gather(|parts, is_python_batch| {
+            if is_python_batch && parts.iter().any(T::__has_whole_field) {
+                return Err(SplitError::new(
+                    "Python made it, and cuts a `#[whole]` field too; send that apart",
+                ));
+            }
+            T::join(parts)
+        })
     }
 }
 
 impl<T: Split> Split for Remote<T> {
     fn item_count(&self) -> Result<Option<usize>, SplitError> {
         let count: Option<usize> = self.pieces.iter().map(|piece| piece.items.as_ref().map(Range::len)).sum();
-        count.map(Some).ok_or_else(|| SplitError::new("it was made by `Remote::whole`, and cannot be cut"))
+        count.map(Some).ok_or_else(|| {
+            SplitError::new("it cannot be cut: its value is no batch, or was kept by `Remote::whole`")
+        })
     }
 
     fn cut(self, sizes: &[usize]) -> Result<Vec<Self>, SplitError> {

@@ -72,6 +72,7 @@ pub struct Field<T> {
     measure: fn(&'static str, &T) -> Result<Measure, SplitError>,
     cut: Cutter<T>,
     join: fn(Vec<T>) -> Result<T, SplitError>,
+    has_whole: fn(&T) -> bool,
 }
 
 type Cutter<T> = fn(&str, T, &[usize]) -> Result<Vec<T>, SplitError>;
@@ -84,6 +85,7 @@ impl Field<()> {
             measure: |name, column| Measure::items(name.into(), column),
             cut: cut_exactly,
             join: T::join,
+            has_whole: T::__has_whole_field,
         }
     }
 
@@ -99,6 +101,7 @@ impl Field<()> {
                 cut_exactly(name, column, &sizes.iter().map(|size| size * width).collect::<Vec<_>>())
             },
             join: T::join,
+            has_whole: T::__has_whole_field,
         }
     }
 
@@ -107,6 +110,7 @@ impl Field<()> {
         Field {
             name,
             measure: |_, _| Ok(Measure::Any),
+            has_whole: |_| true,
             cut: |_, value, sizes| Ok(vec![value; sizes.len()]),
             join: |parts| {
                 parts.into_iter().next().ok_or_else(|| SplitError::new("there are no parts to join"))
@@ -117,6 +121,11 @@ impl Field<()> {
 
 #[allow(clippy::missing_errors_doc)]
 impl<T> Field<T> {
+    /// Whether it is `#[whole]`, or has such a field.
+    pub fn has_whole(&self, column: &T) -> bool {
+        (self.has_whole)(column)
+    }
+
     /// See [`Split::item_count`].
     pub fn measure(self, value: &T) -> Result<Measure, SplitError> {
         (self.measure)(self.name, value)

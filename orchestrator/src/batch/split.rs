@@ -60,6 +60,12 @@ pub trait Split: Sized {
     /// # Errors
     /// When they do not fit together.
     fn join(parts: Vec<Self>) -> Result<Self, SplitError>;
+
+    /// Whether some field, at any depth, is `#[whole]`.
+    #[doc(hidden)]
+    fn __has_whole_field(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) fn check_sizes(len: usize, sizes: &[usize]) -> Result<(), SplitError> {
@@ -118,7 +124,7 @@ pub(crate) fn ranges(sizes: &[usize]) -> impl Iterator<Item = std::ops::Range<us
 
 /// Implements `Split` by way of another type that has it.
 macro_rules! split_as {
-    ($([$($bounds:tt)*] $outer:ty => $inner:ty, $count:expr, $open:expr;)*) => {$(
+    ($([$($bounds:tt)*] $outer:ty => $inner:ty, $count:expr, $open:expr $(, $has_whole:expr)?;)*) => {$(
         impl<$($bounds)*> Split for $outer {
             fn item_count(&self) -> Result<Option<usize>, SplitError> {
                 let count: fn(&Self) -> _ = $count;
@@ -134,6 +140,10 @@ macro_rules! split_as {
                 let open: fn(Self) -> $inner = $open;
                 <$inner as Split>::join(parts.into_iter().map(open).collect()).map(Self::from)
             }
+
+            $(fn __has_whole_field(&self) -> bool {
+                $has_whole(self)
+            })?
         }
     )*};
 }
@@ -143,8 +153,8 @@ split_as! {
     [T] VecDeque<T> => Vec<T>, |items| Ok(Some(items.len())), Vec::from;
     [T] Box<[T]> => Vec<T>, |items| Ok(Some(items.len())), Vec::from;
     [T: Clone] Arc<[T]> => Vec<T>, |items| Ok(Some(items.len())), |items| items.to_vec();
-    [T: Split] Box<T> => T, |batch| T::item_count(batch), |batch| *batch;
-    [T: Split + Clone] Arc<T> => T, |batch| T::item_count(batch), Arc::unwrap_or_clone;
+    [T: Split] Box<T> => T, |batch| T::item_count(batch), |batch| *batch, T::__has_whole_field;
+    [T: Split + Clone] Arc<T> => T, |batch| T::item_count(batch), Arc::unwrap_or_clone, T::__has_whole_field;
 }
 
 impl<T: Split> Split for Option<T> {
@@ -167,5 +177,9 @@ impl<T: Split> Split for Option<T> {
         let mixed =
             || SplitError::new("some parts are `None` and others are not; return an empty batch instead");
         T::join(parts.into_iter().collect::<Option<_>>().ok_or_else(mixed)?).map(Some)
+    }
+
+    fn __has_whole_field(&self) -> bool {
+        self.as_ref().is_some_and(T::__has_whole_field)
     }
 }

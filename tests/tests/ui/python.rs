@@ -68,4 +68,9 @@ trait CannotTravel {
     fn f(&self) -> Opaque;
 }
 
+#[worker(python = "a.B")]
+trait PythonsNameForNew {
+    fn __init__(&self);
+}
+
 fn main() {}

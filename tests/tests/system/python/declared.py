@@ -38,7 +38,9 @@ class Subject:
     def evaluate(self, code):
         return eval(code, globals() | {"self": self, "torch": __import__("torch") if "torch" in code else None})
 
-    floats = buffer = matrix = rows = point = colour = bytes = small = tagged = nothing = evaluate
+    floats = buffer = matrix = rows = point = colour = bytes = small = tagged = nothing = items = keep_prompts = (
+        evaluate
+    )
 
     def overwrite(self, numbers):
         numbers[0] = -1

@@ -112,7 +112,12 @@ async fn a_wrong_result_names_the_function_and_both_types_and_the_worker_lives()
     assert_says!(error, "Subject.floats", "Python gave a `str`, and Rust declares `Vec<f32>`");
     let error = subject.buffer("np.zeros(3)".into()).await.unwrap_err();
     assert_says!(error, "an array of f64 with the shape [3]", "`Buffer<f32>`", "convert them to f32");
-    assert_says!(subject.floats("np.zeros((3, 1))".into()).await.unwrap_err(), "shape [3, 1]", "at [0]");
+    assert_says!(
+        subject.floats("np.zeros((3, 1))".into()).await.unwrap_err(),
+        "shape [3, 1]",
+        "at [0]",
+        "drop an axis"
+    );
     let error = subject.point("{'x': 1, 'tags': ['a', 2]}".into()).await.unwrap_err();
     assert_says!(error, "a `dict`", "`Point`", r#"at ["tags"][1]"#);
     assert_says!(subject.point("(1, [])".into()).await.unwrap_err(), "use a dict or a dataclass");
@@ -123,6 +128,8 @@ async fn a_wrong_result_names_the_function_and_both_types_and_the_worker_lives()
     assert_says!(subject.floats("[2**64]".into()).await.unwrap_err(), "more than 64 bits");
     assert_says!(subject.floats("(a := [], a.append(a))".into()).await.unwrap_err(), "holds itself");
     assert_says!(subject.floats("1 / 0".into()).await.unwrap_err(), "ZeroDivisionError", "declared.py");
+    let mut items = subject.items("1".into()).await.unwrap();
+    assert_says!(items.next().await.unwrap().unwrap_err(), "'int' object", "declared as a stream");
     assert_eq!(subject.add(1).await.unwrap(), [6]);
 }
 
@@ -179,6 +186,8 @@ async fn remotes_and_collectives_cross_between_the_languages() {
     );
     let error = subject.fetch_prompts(native.keep_prompts().await.unwrap()).await.unwrap_err();
     assert_says!(error, "`ids` has 4 items, but its `stop` has 2", "`#[whole]`");
+    let cut_alike = subject.keep_prompts("rw.Remote({'ids': [1, 2], 'stop': ['a', 'b']})".into()).await;
+    assert_says!(cut_alike.unwrap().fetch().await.unwrap_err(), "Python", "`#[whole]` field");
 
     let (in_rust, in_python) = tokio::try_join!(native.exchange(), subject.exchange()).unwrap();
     let points =
@@ -204,7 +213,8 @@ async fn a_class_that_does_not_fit_its_trait_fails_the_spawn() {
     ] {
         let error = spawned.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Spawn, "{error}");
-        assert_says!(error, cause);
+        let text = error.to_string();
+        assert!(text.matches(cause).count() == 1 && !text.contains("Traceback"), "{text}");
     }
 }
 

@@ -131,6 +131,8 @@ pub trait Subject {
 
     #[function(execute = "first")]
     fn count_up(&self) -> impl Stream<Item = Point>;
+    #[function(execute = "first")]
+    fn items(&self, code: String) -> impl Stream<Item = u8>;
     #[function(execute = "first", concurrent)]
     fn spell(&self, word: String) -> impl Stream<Item = char>;
     #[function(execute = "first", concurrent = 2)]
@@ -140,6 +142,8 @@ pub trait Subject {
     fn keep(&self, count: usize) -> Remote<Vec<f32>>;
     #[function(dispatch = "slice")]
     fn fetch(&self, numbers: Remote<Vec<f32>>) -> Vec<f32>;
+    #[function(execute = "first")]
+    fn keep_prompts(&self, code: String) -> Remote<Option<Prompts>>;
     #[function(execute = "first")]
     fn fetch_prompts(&self, prompts: Remote<Prompts>) -> Prompts;
     #[function(collect = "first")]

@@ -351,6 +351,11 @@ impl Decoder {
         value
     }
 
+    /// Whether there is a next value, and Python wrote it for Rust.
+    pub fn is_at_value_from_python(&self) -> bool {
+        self.peek().is_ok_and(|(lead, ..)| lead.encoding == Encoding::FromPython)
+    }
+
     /// Whether there is a next value, and it is a pickle.
     pub fn is_at_pickle(&self) -> bool {
         !self.is_at_end() && self.peek().is_ok_and(|(lead, ..)| lead.encoding == Encoding::Pickle)

@@ -41,9 +41,11 @@ impl de::Error for Mismatch {
 
     fn invalid_type(found: Unexpected<'_>, expected: &dyn de::Expected) -> Self {
         match found {
-            Unexpected::Bytes(bytes) if matches!(Array::from_stub(bytes), Ok(Some(_))) => Self::custom(
-                format_args!("an array cannot stand for {expected} here; convert it with `tolist()`"),
-            ),
+            Unexpected::Bytes(bytes) if matches!(Array::from_stub(bytes), Ok(Some(_))) => {
+                Self::custom(format_args!(
+                    "an array cannot stand for {expected} here; drop an axis if it has one too many, and else use `tolist()`"
+                ))
+            }
             Unexpected::Bytes(bytes) if stubs::is_remote(bytes) => {
                 Self::custom(format_args!("invalid type: a `Remote`, expected {expected}"))
             }
