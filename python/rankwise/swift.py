@@ -14,6 +14,7 @@ import json
 import os
 import pickle
 import runpy
+import signal
 import sys
 import threading
 import time
@@ -29,6 +30,7 @@ __all__: list[str] = []
 
 _KNOWN_VERSION = "4.6.0"
 _KNOWN_HELPER = "5ca64e754e39daff306bbca4c9d0f08a31becda170d83853f183ee991c9151f1"
+_MAIN_ROLES = {"sample": "sampler", "sft": "default"}
 _REPLACED = ("initialize", "teardown", "ray_inited", "is_worker", "worker", "execute_all_sync")
 
 # A loss shows only to a call, and a group may be idle for long while another works.
@@ -109,9 +111,16 @@ class Pipeline:
         pass
 
 
+def _no_group_has(role: str) -> rw.Error:
+    return rw.Error(f"no device group has the role `{role}`; add it to a group's `workers`", rw.ErrorKind.CONFIG)
+
+
 class _Driver:
-    def __init__(self, cluster: rw.Cluster, command_line: list[str], first_environment: dict[str, str]) -> None:
+    def __init__(
+        self, cluster: rw.Cluster, main_role: str, command_line: list[str], first_environment: dict[str, str]
+    ) -> None:
         self._cluster = cluster
+        self._main_role = main_role
         self._command_line = command_line
         self._first_environment = first_environment
         self._groups: list[_Group] = []
@@ -120,6 +129,8 @@ class _Driver:
 
     def initialize(self, device_groups: dict[str, Any]) -> None:
         self._groups = [_group_of(config) for config in device_groups.values() if isinstance(config, dict)]
+        if not any(self._main_role in group.roles for group in self._groups):
+            raise _no_group_has(self._main_role)
 
     def worker(self, group: str | list[str]) -> Callable[[Any], Any]:
         def decorate(cls: Any) -> Any:
@@ -161,7 +172,7 @@ class _Driver:
 
     def call(self, role: str, dispatch: Any, execute: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if role not in self._pipelines:
-            raise rw.Error(f"no device group has the role `{role}`; add it to a group's `workers`", rw.ErrorKind.CONFIG)
+            raise _no_group_has(role)
         pipeline = self._pipelines[role].result()
         if execute == "first":
             return pipeline.on_first(name, args, kwargs)
@@ -173,7 +184,7 @@ class _Driver:
             return pipeline.sliced(name, lists, {key: given[key] for key in given.keys() - lists.keys()})
         return pipeline.on_all(name, args, kwargs)
 
-    def fail(self, error: rw.Error) -> NoReturn:
+    def fail(self, error: rw.Error | str, status: int = 1) -> NoReturn:
         """From any thread, whatever the main one is doing. No rank of ms-swift's has anything to save."""
         with self._failing:
             try:
@@ -182,7 +193,7 @@ class _Driver:
                 sys.stdout.flush()
                 print(f"error: {error}", file=sys.stderr, flush=True)
             finally:
-                os._exit(1)
+                os._exit(status)
 
 
 def _check_helper() -> None:
@@ -211,12 +222,14 @@ def _take_option(option: str, command_line: list[str]) -> tuple[str | None, list
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m rankwise.swift", description="Runs ms-swift without Ray.")
-    parser.add_argument("command", choices=["sample", "sft"])
+    parser.add_argument("command", choices=_MAIN_ROLES)
     parser.add_argument("file", help="ms-swift's config, in YAML or JSON, with its `device_groups`")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="further options of ms-swift's")
     given = parser.parse_args()
-    if not (given.file.endswith((".yaml", ".yml", ".json")) and os.path.isfile(given.file)):
-        parser.error(f"{given.file} is no .yaml, .yml or .json file")
+    if not os.path.isfile(given.file):
+        parser.error(f"there is no file {given.file}")
+    if not given.file.endswith((".yaml", ".yml", ".json")):
+        parser.error(f"the name of {given.file} must end in .yaml, .yml or .json")
     if any(option.startswith("--device_groups") for option in given.options):
         parser.error("put `device_groups` in the file")
     _check_helper()
@@ -238,7 +251,7 @@ def main() -> None:
     except rw.Error as error:
         sys.exit(f"error: {error}")
     with cluster:
-        driver = _Driver(cluster, command_line, first_environment)
+        driver = _Driver(cluster, _MAIN_ROLES[given.command], command_line, first_environment)
         _replace_helper(
             initialize=driver.initialize, is_worker=lambda: False, worker=driver.worker, execute_all_sync=driver.call
         )
@@ -246,6 +259,8 @@ def main() -> None:
             runpy.run_module(f"swift.cli.{given.command}", run_name="__main__")
         except rw.Error as error:
             driver.fail(error)
+        except KeyboardInterrupt:
+            driver.fail("interrupted", 128 + signal.SIGINT)
 
 
 if __name__ == "__main__":

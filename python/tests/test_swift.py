@@ -160,6 +160,26 @@ def test_a_killed_rank_ends_the_job_by_name_with_no_grace(swift, common, command
     assert marked(job.mark) == []
 
 
+def test_ctrl_c_ends_the_job_with_no_grace(swift, common):
+    config = training(common, use_ray=True, max_steps=100_000, rankwise={"shutdown_grace": "1h"})
+    job = swift(WITH_RANKWISE, "sft", config, "interrupted")
+    job.read_until("'loss'")
+    os.kill(job.pid, signal.SIGINT)
+    status, output = job.finish()
+    assert (status, output.splitlines()[-1]) == (130, "error: interrupted"), output
+    assert marked(job.mark) == []
+
+
+def test_a_missing_role_is_said_before_any_rank_starts(swift, common):
+    config = sampling(common, 1)
+    config["device_groups"]["samplers"]["workers"] = ["samplr"]
+    status, output = swift(WITH_RANKWISE, "sample", config, "misspelt").finish()
+    assert status == 1
+    assert "no device group has the role `sampler`" in output
+    assert "judges 0" not in output
+    assert "warning: group" not in output
+
+
 @pytest.mark.parametrize(("body", "said"), [("pass", "error: "), ("{} = None", "warning: ")])
 def test_another_helper_is_said_at_the_start(program, tmp_path, body, said):
     (tmp_path / "swift").mkdir()
