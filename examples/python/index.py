@@ -30,7 +30,7 @@ def embed(passages: list[str], name: str) -> tuple[Any, Any]:
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("corpus", type=pathlib.Path, help="one passage on each line")
+parser.add_argument("corpus", type=pathlib.Path, help="one passage on each line, also on a blank one")
 parser.add_argument("index", help="the .npz file to write")
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
 parser.add_argument("--device", default="CPU")

@@ -45,6 +45,11 @@ class Sampler(Policy):
         super().__init__(name)
         torch.manual_seed(rw.context().rank_seed)
 
+    @rw.function(execute="first")
+    def width(self, prompts: list[str]) -> int:
+        """The most tokens of any. Every sampler pads to that, so that their rollouts can be joined."""
+        return max(map(len, self.tokenizer(prompts)["input_ids"]))
+
     @rw.function(dispatch="slice", collect="flatten", skip_empty=True)
     def generate(self, prompts: list[str], width: int) -> tuple[list[str], Any]:
         """The answers, and for the trainers a reference to their tokens, which stay here."""
@@ -108,8 +113,9 @@ with rw.Cluster(options.config or {"device_groups": groups}) as cluster:
     reward = cluster.spawn(Reward)
     trainer = cluster.spawn(Trainer, options.model, options.learning_rate)
 
+    width = sampler.width(PROMPTS)
     for step in range(options.steps):
-        answers, rollouts = sampler.generate([prompt for prompt in PROMPTS for _ in range(options.answers)], width=4)
+        answers, rollouts = sampler.generate([prompt for prompt in PROMPTS for _ in range(options.answers)], width)
         rewards = np.reshape(reward.score(answers), (len(PROMPTS), options.answers))
         advantages = (rewards - rewards.mean(axis=1, keepdims=True)) / (rewards.std(axis=1, keepdims=True) + 1e-6)
         trainer.step(rollouts, advantages.ravel())
