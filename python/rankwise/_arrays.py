@@ -25,6 +25,16 @@ def is_array(value: object) -> bool:
     return is_instance(value, "numpy", "ndarray")
 
 
+def is_plain_array(value: Any) -> bool:
+    """Whether its dtype, its shape and its own buffer say all about it."""
+    if type(value) is not getattr(sys.modules.get("numpy"), "ndarray", None):
+        return False
+    dtype = value.dtype
+    return bool(
+        dtype.isbuiltin == 1 and dtype.kind in "biufc" and value.ndim and value.size and value.flags.c_contiguous
+    )
+
+
 def is_tensor(value: object) -> bool:
     return is_instance(value, "torch", "Tensor")
 
@@ -56,6 +66,16 @@ def _writable(buffer: Any) -> Any:
 
 def array_from(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str = "C") -> Any:
     return _library("numpy").ndarray(shape, dtype, _writable(buffer), order=order)
+
+
+class AnyArray:
+    """Has the pickle of every plain array of this dtype and shape, whose bytes go beside it."""
+
+    def __init__(self, dtype: Any, shape: tuple[int, ...]) -> None:
+        self._fields = PickleBuffer(bytearray()), dtype.str, shape
+
+    def __reduce__(self) -> Reduction:
+        return array_from, self._fields
 
 
 def torch_dtype(name: str) -> Any:

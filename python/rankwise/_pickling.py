@@ -1,5 +1,6 @@
 """Pickle 5, with the bytes of arrays beside the pickle."""
 
+import functools
 import io
 import pickle
 from typing import Any
@@ -39,8 +40,15 @@ def _dump_apart(pickler: type[pickle.Pickler], value: object) -> tuple[bytes, li
     return file.getvalue(), [buffer.raw() for buffer in buffers]
 
 
-def dump_with_buffers(value: object) -> tuple[bytes, list[memoryview]]:
+@functools.lru_cache(maxsize=256)
+def _pickle_of_array(dtype: Any, shape: tuple[int, ...]) -> bytes:
+    return _dump_apart(pickle.Pickler, _arrays.AnyArray(dtype, shape))[0]
+
+
+def dump_with_buffers(value: Any) -> tuple[bytes, list[Any]]:
     """The pickle, and the bytes of its arrays, which have not been copied."""
+    if _arrays.is_plain_array(value):
+        return _pickle_of_array(value.dtype, value.shape), [value]
     try:
         return _dump_apart(_ArrayPickler, value)
     except _NotOnlyArrays:

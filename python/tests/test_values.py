@@ -52,6 +52,7 @@ ARRAYS = {
     "strided": np.arange(60_000).reshape(300, 200)[::-2, 3::7],
     "read-only": read_only(np.arange(10)),
     "broadcast": np.broadcast_to(np.arange(3), (4, 3)),
+    "unaligned": np.arange(17, dtype=np.uint8)[1:].view(np.int64),
     "scalar": np.array(2.5),
     "empty": np.empty((0, 3), np.int16),
     "big-endian": np.arange(5, dtype=">u4"),
@@ -67,6 +68,14 @@ def test_an_array_arrives_equal_and_writable(probe, array):
     back = probe.echo(array)
     assert (back.dtype, back.shape, back.tolist()) == (array.dtype, array.shape, array.tolist())
     assert back.flags.writeable and back.flags.aligned and probe.one(lambda got: got.flags.writeable, array)
+
+
+def test_arrays_of_one_size_keep_their_own_dtype_shape_and_values(probe):
+    for first in 0, 1:
+        for dtype in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]:
+            for shape in (6,), (2, 3), (3, 2):
+                array = np.arange(first, first + 6).astype(dtype).reshape(shape)
+                np.testing.assert_array_equal(probe.echo(array), array, strict=True)
 
 
 def test_scalars_and_lists_of_them_arrive_as_they_were(probe):
