@@ -153,6 +153,14 @@ fn a_home_that_cannot_be_written_fails_no_job() {
 }
 
 #[test]
+fn ranks_stay_in_their_launchers_session_so_that_its_nice_holds() {
+    let own = rustix::process::getsid(None).unwrap().as_raw_nonzero();
+    let (_, output) =
+        Program::start(&mut script("", "echo session $(cut -d ' ' -f 6 /proc/$$/stat).")).finish();
+    assert_says!(output, &format!("session {own}."));
+}
+
+#[test]
 #[ignore = "needs util-linux's script"]
 fn in_a_terminal_a_rank_can_ask_for_a_password_and_is_never_stopped() {
     // As Python's `getpass` does: the terminal itself, and else the standard input.

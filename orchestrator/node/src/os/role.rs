@@ -6,8 +6,9 @@
 //! Python finds its environment from that argument, so there the role is in the code that it is told to run.
 
 use std::ffi::OsStr;
-use std::io::{self};
-use std::os::fd::OwnedFd;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -34,11 +35,18 @@ impl Role {
         }
     }
 
-    /// Takes a keeper or an agent, and all below it, off the terminal. Ctrl-C then reaches only the process that the
-    /// user started, and nothing is stopped for reading or writing there.
+    /// Takes a keeper or an agent, and all below it, off the terminal, so that none is stopped for reading or writing
+    /// there.
+    ///
+    /// `setsid` would do that too, but Linux may schedule each session as a group. That undoes the user's `nice`, and
+    /// on shared cores it doubles the time of a call to many ranks.
+    #[allow(unsafe_code)]
     pub fn leave_terminal(self) {
-        if self != Self::Worker {
-            let _ = rustix::process::setsid();
+        if self != Self::Worker
+            && let Ok(terminal) = File::open("/dev/tty")
+        {
+            // SAFETY: this request takes no argument.
+            unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) };
         }
     }
 
@@ -90,12 +98,10 @@ fn python_command(python: &Path, role: Role, label: &str) -> Command {
 }
 
 /// Also gives the socket on which the process expects its instructions.
-fn with_socket(mut command: Command, role: Role) -> io::Result<(Command, UnixStream)> {
+fn with_socket(mut command: Command) -> io::Result<(Command, UnixStream)> {
     let (ours, theirs) = UnixStream::pair()?;
-    // The leader of a process group could not start a session, as the others do.
-    if role == Role::Worker {
-        command.process_group(0);
-    }
+    // Ctrl-C then reaches only the process that the user started.
+    command.process_group(0);
     // The harness's own chatter goes nowhere. A worker gets its real output with its instructions.
     command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
     Ok((command, ours))
@@ -114,7 +120,7 @@ pub fn python_worker_command(
     let folder = same.and_then(|driver| Path::new(&driver.package).parent());
     command.args(["-u", "-c", include_str!("boot_worker.py"), version]);
     command.arg(Version::ours().to_string()).arg(folder.unwrap_or(Path::new("")));
-    with_socket(command, Role::Worker)
+    with_socket(command)
 }
 
 /// A command for `role`, and the socket on which it expects its instructions. In Python, it is a keeper or an agent.
@@ -135,14 +141,14 @@ pub fn role_command(
             .arg(executable)
             .arg(role.name())
             .arg(program_name());
-        return with_socket(command, role);
+        return with_socket(command);
     }
     let mut command = Command::new(executable);
     command.arg0(format!("{} {label}", role.name()));
     if let EntryPoint::Test(name) = entry {
         command.args([name, "--exact", "--include-ignored", "--nocapture", "--quiet", "--test-threads=1"]);
     }
-    with_socket(command, role)
+    with_socket(command)
 }
 
 /// True the first time.
