@@ -128,8 +128,8 @@ async fn a_wrong_result_names_the_function_and_both_types_and_the_worker_lives()
     assert_says!(subject.floats("[2**64]".into()).await.unwrap_err(), "more than 64 bits");
     assert_says!(subject.floats("(a := [], a.append(a))".into()).await.unwrap_err(), "holds itself");
     assert_says!(subject.floats("1 / 0".into()).await.unwrap_err(), "ZeroDivisionError", "declared.py");
-    let mut items = subject.items("1".into()).await.unwrap();
-    assert_says!(items.next().await.unwrap().unwrap_err(), "'int' object", "declared as a stream");
+    let error = subject.items("1".into()).await.map(drop).unwrap_err();
+    assert_says!(error, "'int' object", "declared as a stream");
     assert_eq!(subject.add(1).await.unwrap(), [6]);
 }
 
