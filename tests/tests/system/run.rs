@@ -154,10 +154,11 @@ fn a_home_that_cannot_be_written_fails_no_job() {
 
 #[test]
 fn ranks_stay_in_their_launchers_session_so_that_its_nice_holds() {
-    let own = rustix::process::getsid(None).unwrap().as_raw_nonzero();
-    let (_, output) =
-        Program::start(&mut script("", "echo session $(cut -d ' ' -f 6 /proc/$$/stat).")).finish();
-    assert_says!(output, &format!("session {own}."));
+    // In a container the session is 0 if its leader is outside, so both sides read it from the same file.
+    let show = "echo session $(cut -d ' ' -f 6 /proc/$$/stat).";
+    let own = crate::clean("sh").args(["-c", show]).output().unwrap().stdout;
+    let (_, output) = Program::start(&mut script("", show)).finish();
+    assert_says!(output, str::from_utf8(&own).unwrap().trim());
 }
 
 #[test]
