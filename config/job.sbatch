@@ -6,6 +6,9 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+# A job that is preempted is started again, and adds to its output.
+#SBATCH --requeue
+#SBATCH --open-mode=append
 # For GPUs, remove one # from the next line.
 ##SBATCH --gpus-per-node=8
 # For a save that takes longer than Slurm's KillWait, remove one # here too, and raise the grace below.

@@ -5,3 +5,5 @@ device_groups:
     ranks: 2
     workers: [trainer]
     max_restarts: 3
+rankwise:
+  preemption_grace: 20s

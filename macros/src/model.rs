@@ -96,7 +96,17 @@ impl Function {
     }
 }
 
+/// The option of `#[snapshot(…)]`.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Layout {
+    #[default]
+    PerRank,
+    Replicated,
+    Sharded,
+}
+
 pub struct SnapshotPair {
+    pub layout: Layout,
     pub snapshot: Signature,
     pub restore: Signature,
 }

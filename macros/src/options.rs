@@ -8,7 +8,7 @@ use syn::parse::Parser;
 use syn::spanned::Spanned;
 use syn::{Error, LitStr, Path, Result, Token};
 
-use crate::model::{Chosen, Mode, Options, PythonClass, WorkerOptions};
+use crate::model::{Chosen, Layout, Mode, Options, PythonClass, WorkerOptions};
 
 const FUNCTION_OPTIONS: &[&str] = &[
     "dispatch",
@@ -104,6 +104,24 @@ pub fn function(tokens: TokenStream) -> Result<Options> {
     });
     parser.parse2(tokens)?;
     Ok(options)
+}
+
+/// The options of `#[snapshot(…)]`.
+pub fn snapshot(tokens: TokenStream) -> Result<Layout> {
+    let (mut layout, mut given) = (Layout::default(), None);
+    let parser = syn::meta::parser(|meta| {
+        layout = match meta.path.to_token_stream().to_string().as_str() {
+            "replicated" | "sharded" if given.is_some() => {
+                return Err(meta.error("a state is either `replicated` or `sharded`; keep one"));
+            }
+            "replicated" => Layout::Replicated,
+            "sharded" => Layout::Sharded,
+            other => return Err(unknown("option", other, meta.path.span(), &["replicated", "sharded"])),
+        };
+        flag(&meta, &mut given)
+    });
+    parser.parse2(tokens)?;
+    Ok(layout)
 }
 
 fn value<'a>(meta: &ParseNestedMeta<'a>, example: &str) -> Result<syn::parse::ParseStream<'a>> {

@@ -9,7 +9,7 @@ use syn::{
 };
 
 use crate::model::{
-    Argument, Function, Implementation, Signature, SnapshotPair, Stream, Worker, WorkerOptions,
+    Argument, Function, Implementation, Layout, Signature, SnapshotPair, Stream, Worker, WorkerOptions,
 };
 use crate::{options, validate};
 
@@ -90,6 +90,7 @@ fn from_methods(
 ) -> Result<Worker> {
     let is_python = matches!(implementation, Implementation::Python(_));
     let (mut constructor, mut functions, mut snapshot, mut restore) = (None, Vec::new(), None, None);
+    let mut layout = Layout::default();
     for method in methods {
         let read = || signature(method.sig, method.attrs, &method.whole);
         match &method.marks[..] {
@@ -116,25 +117,34 @@ fn from_methods(
                 functions.push(Function { options, signature: read()?, is_python });
             }
             [mark] => {
-                mark.meta
-                    .require_path_only()
-                    .map_err(|_| Error::new_spanned(mark, "this mark takes no options"))?;
-                let slot = if is(mark, "snapshot") { &mut snapshot } else { &mut restore };
+                let slot = if is(mark, "snapshot") {
+                    layout = options::snapshot(mark_options(mark)?)?;
+                    &mut snapshot
+                } else {
+                    mark.meta
+                        .require_path_only()
+                        .map_err(|_| Error::new_spanned(mark, "this mark takes no options"))?;
+                    &mut restore
+                };
                 if slot.replace(read()?).is_some() {
                     return Err(Error::new_spanned(mark, "only one method can have this mark; remove one"));
                 }
             }
         }
     }
-    let snapshot_pair = snapshot_pair(snapshot, restore)?;
+    let snapshot_pair = snapshot_pair(layout, snapshot, restore)?;
     let worker = Worker { name: name.clone(), implementation, roles, constructor, functions, snapshot_pair };
     validate::worker(&worker)?;
     Ok(worker)
 }
 
-fn snapshot_pair(snapshot: Option<Signature>, restore: Option<Signature>) -> Result<Option<SnapshotPair>> {
+fn snapshot_pair(
+    layout: Layout,
+    snapshot: Option<Signature>,
+    restore: Option<Signature>,
+) -> Result<Option<SnapshotPair>> {
     let (lonely, message) = match (snapshot, restore) {
-        (Some(snapshot), Some(restore)) => return Ok(Some(SnapshotPair { snapshot, restore })),
+        (Some(snapshot), Some(restore)) => return Ok(Some(SnapshotPair { layout, snapshot, restore })),
         (None, None) => return Ok(None),
         (Some(snapshot), None) => (snapshot, "nothing takes this state back; add a `#[restore]` method"),
         (None, Some(restore)) => (restore, "nothing saves a state for this; add a `#[snapshot]` method"),

@@ -148,7 +148,7 @@ pub fn function(function: &Function) -> Result<()> {
 }
 
 /// The state of a Python worker is pickled, so its type may be left out.
-fn snapshot_pair(SnapshotPair { snapshot, restore }: &SnapshotPair, is_python: bool) -> Result<()> {
+fn snapshot_pair(SnapshotPair { snapshot, restore, .. }: &SnapshotPair, is_python: bool) -> Result<()> {
     refuse(
         (!snapshot.takes_self || !snapshot.arguments.is_empty()).then(|| snapshot.name.span()),
         "a `#[snapshot]` method takes `&self` and no arguments, and returns the state",

@@ -36,6 +36,7 @@
 mod api;
 mod batch;
 mod boot;
+mod checkpoints;
 #[cfg(feature = "cli")]
 mod cli;
 mod config;

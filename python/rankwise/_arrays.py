@@ -1,4 +1,7 @@
-"""Arrays, tensors and tables as bytes, and back. None of their libraries is imported before the user's code has."""
+"""Arrays, tensors and tables as bytes, and back. None of their libraries is imported before the user's code has.
+
+Checkpoints name the functions that rebuild them, so those keep their names and their parameters.
+"""
 
 import functools
 import importlib

@@ -180,6 +180,11 @@ def _no_batch(value: Any) -> BatchError:
     )
 
 
+def check_shard(state: object) -> None:
+    if not is_batch(state):
+        raise BatchError(f"a sharded state must be a batch that can be cut: {_no_batch(state)}")
+
+
 def cut(batch: object, sizes: list[int]) -> list[Any]:
     if kind := _kind_of(batch):
         return list(kind.cut(batch, sizes))

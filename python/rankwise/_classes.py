@@ -5,6 +5,8 @@ here, and the globals of its methods. So each attribute has a version, which onl
 raises, and only a newer one is taken.
 """
 
+import pickle
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
@@ -82,3 +84,14 @@ def take_state(set_state: Callable[[type, Any], None], versions: Versions, cls: 
         if versions.get(name, 0) > known.get(name, 0):
             setattr(cls, name, member)
             known[name] = versions[name]
+
+
+def find_stored(module: str, name: str, by_value: bytes) -> Any:
+    """The class of this name that this run has, or else the one that was saved. Checkpoints name this function."""
+    found: object = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    for cls in found, *reversed([*_defined_here, *_received]):
+        if isinstance(cls, type) and (cls.__module__, cls.__qualname__) == (module, name):
+            return cls
+    return pickle.loads(by_value)

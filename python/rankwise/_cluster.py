@@ -19,6 +19,7 @@ from ._marks import DEFAULT_OPTIONS, DEFAULT_ROLE, OPTIONS, ROLES
 from ._node import init
 from ._output import start_printer
 from ._types import Marked
+from ._waiting import next_output
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -146,6 +147,32 @@ class Cluster:
     def remove_group(self, name: str) -> None:
         """Drop a device group's objects, end its processes and give its devices back."""
         self._cluster.remove_group(name).next()
+
+    def resize(self, group: str, ranks: int) -> None:
+        """Change how many ranks a device group has, behind the same handles. After a failure it has its old size."""
+        if operator.index(ranks) < 1:
+            raise ValueError(f"`ranks` cannot be {ranks!r}; a group has 1 rank or more")
+        self._cluster.resize(group, ranks).next()
+
+    def checkpoint(self, state: object) -> None:
+        """Save `state` and every object that has a `@rankwise.snapshot` in the `checkpoint_dir`, all or nothing."""
+        self._cluster.checkpoint(state).next()
+
+    def resume(self) -> Any:
+        """Put every such object back at the latest whole checkpoint, and give the driver's state from that.
+
+        It serves at the start, after the spawns, and after a failure alike. If there is no checkpoint yet it gives
+        `None`, and after a failure the objects are as `__init__` makes them.
+        """
+        return self._cluster.resume().next()
+
+    def is_preempted(self) -> bool:
+        """Whether any of the job's processes has got SIGTERM or SIGUSR1. It is always false without `preemption_grace`."""
+        return self._cluster.is_preempted()
+
+    async def preempted(self) -> None:
+        """Return when `is_preempted` turns true."""
+        await next_output(self._cluster.preempted())
 
     def shutdown(self) -> None:
         """Let the ranks finish their calls, with `is_cancelled` true, for up to `shutdown_grace` or until Ctrl-C."""

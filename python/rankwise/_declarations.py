@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _native
 from ._definition import Definition, Entry, define
-from ._marks import DEFAULT_OPTIONS, OPTIONS, ROLES, STATE_PART, underlying
+from ._marks import DEFAULT_OPTIONS, LAYOUT, OPTIONS, ROLES, STATE_PART, underlying
 from ._signatures import Signature
 
 
@@ -50,7 +50,7 @@ class Function:
         return Entry(attribute, self.signature.is_stream, self.signature.positional)
 
     def as_free_function(self) -> tuple[_native.Schema, Definition, _native.Function]:
-        schema = _native.Schema(str(self.code.__module__), self.name, [self.native], False)
+        schema = _native.Schema(str(self.code.__module__), self.name, [self.native], None)
         return schema, define(self.code, [], [self.entry(self.name)]), self.native
 
 
@@ -72,6 +72,7 @@ class Worker:
         self.roles: list[str] = getattr(cls, ROLES)
         self.constructor = self._constructor()
         self.functions = {name: self._method(name, options) for name, options in _marks(cls, OPTIONS).items()}
+        self.layout: str | None = next(iter(_marks(cls, LAYOUT).values()), None)
         self.state_functions = self._state_functions()
         for function in self.functions.values():
             if function.role not in (None, *self.roles):
@@ -107,11 +108,13 @@ class Worker:
             function.check(args, {})
             if function.signature.is_stream:
                 raise ValueError(f"`{function.name}` cannot be a generator; only a `@rankwise.function` can")
+        if self.layout == "sharded" and functions[saving].signature.is_async:
+            raise ValueError(f"`{functions[saving].name}` gives a sharded state, and so cannot be `async`")
         return functions
 
     def as_object(self) -> tuple[_native.Schema, Definition, _native.Function]:
         functions = [*self.functions.items(), *self.state_functions.items()]
         natives = [function.native for _, function in functions]
-        schema = _native.Schema(str(self.cls.__module__), self.cls.__name__, natives, bool(self.state_functions))
+        schema = _native.Schema(str(self.cls.__module__), self.cls.__name__, natives, self.layout)
         entries = [function.entry(attribute) for attribute, function in functions]
         return schema, define(self.cls, self.constructor.signature.positional, entries), self.constructor.native

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequen
 from typing import Any, Literal, ParamSpec, TypeVar, Unpack, overload
 
 from . import _context
-from ._marks import DEFAULT_OPTIONS, DEFAULT_ROLE, OPTIONS, ROLES, STATE_PART, underlying
+from ._marks import DEFAULT_OPTIONS, DEFAULT_ROLE, LAYOUT, OPTIONS, ROLES, STATE_PART, underlying
 from ._types import Gives, GivesOneResult, KeepsRanksApart, Marked, MarkedStream, Options
 
 C = TypeVar("C", bound=type)
@@ -100,9 +100,10 @@ def function(code: Any = None, /, **options: Any) -> Any:
     return mark if code is None else mark(code)
 
 
-def _state_part(part: str, method: Any) -> Any:
+def _state_part(marks: dict[str, str], method: Any) -> Any:
     def mark(method: Any) -> Any:
-        setattr(method, STATE_PART, part)
+        for name, value in marks.items():
+            setattr(method, name, value)
         return method
 
     return mark if method is None else mark(method)
@@ -111,10 +112,17 @@ def _state_part(part: str, method: Any) -> Any:
 @overload
 def snapshot(method: F, /) -> F: ...
 @overload
-def snapshot() -> Callable[[F], F]: ...
-def snapshot(method: Any = None, /) -> Any:
-    """Mark the method that returns a rank's state, for `Group.snapshot`."""
-    return _state_part("snapshot", method)
+def snapshot(*, replicated: bool = False, sharded: bool = False) -> Callable[[F], F]: ...
+def snapshot(method: Any = None, /, *, replicated: bool = False, sharded: bool = False) -> Any:
+    """Mark the method that returns a rank's state, for `Group.snapshot` and `Cluster.checkpoint`.
+
+    replicated: All ranks have the same state. One saves it, and it restores to any number of ranks.
+    sharded: The state is a batch, which is cut anew for another number of ranks.
+    """
+    if replicated and sharded:
+        raise ValueError("a state is either `replicated` or `sharded`; keep one")
+    layout = "replicated" if replicated else "sharded" if sharded else "per_rank"
+    return _state_part({STATE_PART: "snapshot", LAYOUT: layout}, method)
 
 
 @overload
@@ -122,5 +130,5 @@ def restore(method: F, /) -> F: ...
 @overload
 def restore() -> Callable[[F], F]: ...
 def restore(method: Any = None, /) -> Any:
-    """Mark the method that takes that state back, after a restart."""
-    return _state_part("restore", method)
+    """Mark the method that takes that state back."""
+    return _state_part({STATE_PART: "restore"}, method)

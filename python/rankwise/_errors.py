@@ -35,6 +35,8 @@ class ErrorKind(enum.Enum):
     """The call was cancelled, the objects were stopped, or the cluster was shut down."""
     NETWORK = "Network"
     """The head or a node could not be reached, or runs another version."""
+    CHECKPOINT = "Checkpoint"
+    """A checkpoint cannot be written or read, or does not fit the program."""
 
 
 class Error(Exception):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import _native
@@ -10,6 +12,19 @@ from ._errors import Error, ErrorKind
 
 if TYPE_CHECKING:
     from ._declarations import Worker
+
+
+def _run_hook(hook: Callable[[], object], runs: _native.Pending) -> None:
+    import asyncio
+    import traceback
+
+    while run := runs.next():
+        try:
+            if run.begin() and asyncio.iscoroutine(result := hook()):
+                asyncio.run(result)
+            run.end(None)
+        except BaseException as failure:  # noqa: BLE001
+            run.end("".join(traceback.format_exception(failure)).rstrip())
 
 
 class Group:
@@ -30,10 +45,31 @@ class Group:
 
     def snapshot(self) -> None:
         """Take each rank's state, at one point in the order of calls. After a restart, each rank gets its own back."""
+        self._check_has_state()
+        self._group.snapshot().next()
+
+    def restore(self) -> None:
+        """Take the objects back to their last snapshot or checkpoint, in the same processes."""
+        self._check_has_state()
+        self._group.restore().next()
+
+    def restart(self) -> None:
+        """Replace the processes as after a loss, whatever `max_restarts` says, and return when the new ones serve."""
+        self._group.restart().next()
+
+    def on_restart(self, hook: Callable[[], object]) -> None:
+        """Have `hook` run after each restart, and for added ranks, before any queued or retried call gets to them.
+
+        It runs on a thread of its own, and the calls that it makes there go first. If it raises, the restart has failed.
+        """
+        if not callable(hook):
+            raise TypeError(f"`on_restart` takes a function with no arguments, not {hook!r}")
+        threading.Thread(target=_run_hook, args=(hook, self._group.hook_runs()), name="on_restart", daemon=True).start()
+
+    def _check_has_state(self) -> None:
         if not self._worker.state_functions:
             problem = f"`{self._worker.cls.__name__}` has no `@rankwise.snapshot` method"
             raise Error(f"{problem}; add one, and a `@rankwise.restore`", ErrorKind.CONFIG)
-        self._group.snapshot().next()
 
     def __repr__(self) -> str:
         return f"<group of {self._worker.cls.__name__}>"

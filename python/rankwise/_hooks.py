@@ -3,7 +3,7 @@
 from pickle import dumps, loads
 from types import CoroutineType
 
-from ._batches import BatchError, cut, is_batch, item_count, join, why_whole
+from ._batches import BatchError, check_shard, cut, is_batch, item_count, join, why_whole
 from ._context import of_call
 from ._exceptions import error_from, failure_from
 from ._instance import Instance, as_generator, end_forked_child
@@ -22,6 +22,7 @@ __all__ = [
     "as_builtin",
     "as_generator",
     "average",
+    "check_shard",
     "cut",
     "dump_with_buffers",
     "dumps",

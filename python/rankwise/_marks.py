@@ -5,6 +5,7 @@ from typing import Any
 # The attributes in which the decorators leave their marks.
 OPTIONS = "__rankwise_options__"
 STATE_PART = "__rankwise_state_part__"
+LAYOUT = "__rankwise_layout__"
 ROLES = "__rankwise_roles__"
 
 DEFAULT_ROLE = "default"

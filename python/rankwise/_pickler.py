@@ -1,6 +1,7 @@
 """The pickler for any value. Code goes by value where another process could not import it."""
 
 import functools
+import io
 import itertools
 import linecache
 import sys
@@ -68,3 +69,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         versions = _classes.versions_to_send(value, is_spawned=self.is_for_spawn)
         return *reduced[:5], functools.partial(_classes.take_state, reduced[5], versions)
+
+
+class StoringPickler(Pickler):
+    """For a checkpoint, whose classes are to be those of the run that reads it."""
+
+    def _reduce_definition(self, value: type | FunctionType) -> Any:
+        reduced = super()._reduce_definition(value)
+        if reduced is NotImplemented or not isinstance(value, type):
+            return reduced
+        by_value = io.BytesIO()
+        Pickler(by_value).dump(value)
+        return _classes.find_stored, (value.__module__, value.__qualname__, by_value.getvalue())

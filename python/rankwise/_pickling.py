@@ -26,11 +26,11 @@ class _ArrayPickler(pickle.Pickler):
         return reduced
 
 
-def _pickler_for_anything() -> Any:
+def _pickler_for_anything(is_stored: bool = False) -> Any:
     # Many workers never need cloudpickle, and start sooner without it.
-    from ._pickler import Pickler
+    from ._pickler import Pickler, StoringPickler
 
-    return Pickler
+    return StoringPickler if is_stored else Pickler
 
 
 def _dump_apart(pickler: type[pickle.Pickler], value: object) -> tuple[bytes, list[memoryview]]:
@@ -45,7 +45,7 @@ def _pickle_of_array(dtype: Any, shape: tuple[int, ...]) -> bytes:
     return _dump_apart(pickle.Pickler, _arrays.AnyArray(dtype, shape))[0]
 
 
-def dump_with_buffers(value: Any) -> tuple[bytes, list[Any]]:
+def dump_with_buffers(value: Any, is_stored: bool) -> tuple[bytes, list[Any]]:
     """The pickle, and the bytes of its arrays, which have not been copied."""
     if _arrays.is_plain_array(value):
         return _pickle_of_array(value.dtype, value.shape), [value]
@@ -53,7 +53,7 @@ def dump_with_buffers(value: Any) -> tuple[bytes, list[Any]]:
         return _dump_apart(_ArrayPickler, value)
     except _NotOnlyArrays:
         pass
-    return _dump_apart(_pickler_for_anything(), value)
+    return _dump_apart(_pickler_for_anything(is_stored), value)
 
 
 def dump(value: object, *, is_for_spawn: bool = False) -> bytes:

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use futures::FutureExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -13,14 +14,25 @@ use rankwise_proto::ids::FunctionId;
 use crate::call::{self, CallOptions};
 use crate::errors::raise;
 use crate::fork::{ParentOnly, refuse_if_forked};
-use crate::format::{CODEC, Value};
+use crate::format::{self, CODEC, Format, Value};
 use crate::function::{Function, Given, Schema};
+use crate::on_restart::HookRuns;
 use crate::output::Printer;
-use crate::pending::{Pending, output};
+use crate::pending::{Output, Pending, output};
 
 /// Its one output is an empty tuple.
 fn done(work: impl Future<Output = Result<(), Error>> + Send + 'static) -> Pending {
     Pending::once(async { output(work.await) })
+}
+
+/// `None` if there was no checkpoint.
+fn resumed_state(resumed: Result<Option<embedded::DriverState>, Error>) -> Output {
+    Box::new(|py| {
+        let Some(state) = resumed.map_err(|error| raise(py, &error))? else {
+            return Ok(py.None().into_bound(py));
+        };
+        format::decode(py, state.payload.clone()).map_err(|cause| raise(py, &state.unreadable(&cause)))
+    })
 }
 
 #[pyclass(frozen, module = "rankwise._native")]
@@ -125,6 +137,27 @@ impl Cluster {
         Ok(done(embedded::remove_group(self.get(py)?, name)))
     }
 
+    fn resize(&self, py: Python<'_>, group: String, ranks: usize) -> PyResult<Pending> {
+        Ok(done(embedded::resize(self.get(py)?, group, ranks)))
+    }
+
+    fn checkpoint(&self, state: &Bound<'_, PyAny>) -> PyResult<Pending> {
+        Ok(done(embedded::checkpoint(self.get(state.py())?, Format::StoredPickle.encode(state))))
+    }
+
+    fn resume(&self, py: Python<'_>) -> PyResult<Pending> {
+        let resuming = embedded::resume(self.get(py)?);
+        Ok(Pending::once(resuming.map(resumed_state)))
+    }
+
+    fn is_preempted(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.get(py)?.is_preempted())
+    }
+
+    fn preempted(&self, py: Python<'_>) -> PyResult<Pending> {
+        Ok(done(self.get(py)?.preempted().map(Ok)))
+    }
+
     fn show_output(&self, py: Python<'_>) -> PyResult<Pending> {
         Ok(done(embedded::show_output(self.get(py)?)))
     }
@@ -181,6 +214,19 @@ impl Group {
 
     fn snapshot(&self, py: Python<'_>) -> PyResult<Pending> {
         self.begin(py, |group| async move { group.snapshot().await })
+    }
+
+    fn restore(&self, py: Python<'_>) -> PyResult<Pending> {
+        self.begin(py, |group| async move { group.restore().await })
+    }
+
+    fn restart(&self, py: Python<'_>) -> PyResult<Pending> {
+        self.begin(py, |group| async move { group.restart().await })
+    }
+
+    /// Its outputs are the runs of a new `on_restart` hook.
+    fn hook_runs(&self, py: Python<'_>) -> PyResult<Pending> {
+        Ok(Pending::new(HookRuns(embedded::hook_runs(self.0.get(py)?))))
     }
 
     fn kill(&self, py: Python<'_>, rank: usize) -> PyResult<Pending> {

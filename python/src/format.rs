@@ -14,6 +14,8 @@ pub struct Value(pub Py<PyAny>);
 #[derive(Clone, Copy)]
 pub enum Format {
     Pickle,
+    /// For a checkpoint.
+    StoredPickle,
     /// For a reader that may be Rust.
     MessagePack,
 }
@@ -36,6 +38,10 @@ impl Format {
     pub fn codec(self) -> ValueCodec<Value> {
         match self {
             Self::Pickle => CODEC,
+            Self::StoredPickle => ValueCodec {
+                put: |encoder, value| Python::attach(|py| Self::StoredPickle.put(encoder, value.0.bind(py))),
+                ..CODEC
+            },
             Self::MessagePack => ValueCodec {
                 put: |encoder, value| Python::attach(|py| Self::MessagePack.put(encoder, value.0.bind(py))),
                 ..CODEC
@@ -45,7 +51,10 @@ impl Format {
 
     pub fn put(self, encoder: &mut Encoder, value: &Bound<'_, PyAny>) -> Result<(), CodecError> {
         match self {
-            Self::Pickle => encoder.put_pickle(|into| pickle::write(value, into).map_err(refusal)),
+            Self::Pickle | Self::StoredPickle => {
+                let is_stored = matches!(self, Self::StoredPickle);
+                encoder.put_pickle(|into| pickle::write(value, is_stored, into).map_err(refusal))
+            }
             Self::MessagePack => encoder.put_from_python(|| msgpack::from_python(value).map_err(refusal)),
         }
     }

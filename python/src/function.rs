@@ -7,6 +7,7 @@ use rankwise::__private::embedded::{Column, Cut, Unsendable};
 use rankwise::__private::{Arguments, Packer, Whole, codec};
 use rankwise_proto::ids::FunctionId;
 use rankwise_proto::schema::{FunctionSchema, Language, SnapshotFunctions, Targets, WorkerSchema};
+use rankwise_proto::state::StateLayout;
 use rankwise_rules::{CONCURRENT_CALLS, Collect, Declaration, Dispatch, Execute, Runners};
 use rankwise_transport::payload::Payload;
 
@@ -259,24 +260,31 @@ pub struct Schema(pub WorkerSchema);
 
 #[pymethods]
 impl Schema {
-    /// With `has_snapshots`, the last two functions are the snapshot and the restore.
+    /// With a `layout`, the last two functions are the snapshot and the restore.
     #[new]
     fn new(
         module: String,
         name: String,
         functions: Vec<PyRef<'_, Function>>,
-        has_snapshots: bool,
+        layout: Option<&str>,
     ) -> PyResult<Self> {
         let count = u16::try_from(functions.len())?;
-        let last_two = count.checked_sub(2).filter(|_| has_snapshots);
+        let layout = layout.map(|layout| match layout {
+            "replicated" => StateLayout::Replicated,
+            "sharded" => StateLayout::Sharded,
+            _ => StateLayout::PerRank,
+        });
         Ok(Self(WorkerSchema {
             module: module.into(),
             name: name.into(),
             occurrence: 0,
             language: Language::Python,
             functions: functions.iter().map(|function| function.schema.clone()).collect(),
-            snapshot_functions: last_two
-                .map(|id| SnapshotFunctions { snapshot: FunctionId(id), restore: FunctionId(id + 1) }),
+            snapshot_functions: count.checked_sub(2).zip(layout).map(|(id, layout)| SnapshotFunctions {
+                snapshot: FunctionId(id),
+                restore: FunctionId(id + 1),
+                layout,
+            }),
         }))
     }
 }

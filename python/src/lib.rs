@@ -16,6 +16,7 @@ mod hooks;
 mod memory;
 mod msgpack;
 mod object;
+mod on_restart;
 mod output;
 mod pending;
 mod pickle;

@@ -6,10 +6,12 @@ use std::rc::Rc;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyString, PyTuple};
+use rankwise::__private::shards;
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::failure::Failure;
 use rankwise_proto::ids::FunctionId;
 use rankwise_proto::schema::WorkerSchema;
+use rankwise_proto::state::StateLayout;
 use rankwise_transport::payload::{Decoder, Payload};
 use rankwise_worker::invocation::Invocation;
 use rankwise_worker::registry::{Constructor, Object, Started};
@@ -141,15 +143,25 @@ impl Instance {
         let known = self.object.as_ref().zip(self.functions.get(usize::from(function.0)));
         let (object, &Function(ref name, is_stream, is_for_rust)) =
             known.ok_or_else(|| call.unknown(function))?;
-        let format = Format::for_rust_if(is_for_rust);
+        let format = if call.is_saving() { Format::StoredPickle } else { Format::for_rust_if(is_for_rust) };
+        let sharded = call.snapshot_functions().filter(|functions| functions.layout == StateLayout::Sharded);
+        let gives_shard = sharded.is_some_and(|functions| functions.snapshot == function);
         let wanted = call.is_answer_wanted().then_some(format);
         Python::attach(|py| {
-            let (args, kwargs) = self.arguments(py, Some(function.0), call)?;
+            let (args, kwargs) = if sharded.is_some_and(|functions| functions.restore == function) {
+                let share = shards::<Value>().take(call, CODEC).inspect_err(|_| forget_described())?;
+                (returned(py, PyTuple::new(py, [share.0]))?, None)
+            } else {
+                self.arguments(py, Some(function.0), call)?
+            };
             let instance = self.instance.bind(py);
             let run = || {
                 let context = Py::new(py, Context(call.context().clone()))?;
                 hook(intern!(py, "set_context"))?.call1((&context,))?;
                 let mut result = object.bind(py).call_method(name, args, kwargs.as_ref())?;
+                if gives_shard {
+                    hook(intern!(py, "check_shard"))?.call1((&result,))?;
+                }
                 if is_stream {
                     result = hook(intern!(py, "as_generator"))?.call1((result,))?;
                 }
@@ -170,9 +182,10 @@ impl Instance {
             if is_stream {
                 return Ok(Begun::Generator(result.unbind(), context, wanted));
             }
-            call.answer(format.codec(), Value(result.unbind()))
-                .map(Begun::Answered)
-                .inspect_err(|_| forget_described())
+            let (codec, result) = (format.codec(), Value(result.unbind()));
+            let answer =
+                if gives_shard { shards().give(call, codec, result) } else { call.answer(codec, result) };
+            answer.map(Begun::Answered).inspect_err(|_| forget_described())
         })
     }
 

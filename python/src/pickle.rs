@@ -88,7 +88,8 @@ fn attach_all(py: Python<'_>, buffers: &[Exported]) -> io::Result<Vec<Place>> {
     Ok(places)
 }
 
-pub fn write(value: &Bound<'_, PyAny>, into: &mut Vec<u8>) -> PyResult<()> {
+/// With `is_stored`, another run of the program will read it.
+pub fn write(value: &Bound<'_, PyAny>, is_stored: bool, into: &mut Vec<u8>) -> PyResult<()> {
     let (py, start) = (value.py(), into.len());
     into.extend_from_slice(&0_u32.to_le_bytes());
     if scalars::write(value, into).is_some() {
@@ -98,7 +99,7 @@ pub fn write(value: &Bound<'_, PyAny>, into: &mut Vec<u8>) -> PyResult<()> {
     let (pickle, places) = if is_plain(value, 6, &mut (1 << 20)) {
         (hook(intern!(py, "dumps"))?.call1((value, PROTOCOL))?, Vec::new())
     } else {
-        let dumped = hook(intern!(py, "dump_with_buffers"))?.call1((value,))?;
+        let dumped = hook(intern!(py, "dump_with_buffers"))?.call1((value, is_stored))?;
         let (pickle, buffers): (Bound<'_, PyAny>, Vec<Bound<'_, PyAny>>) = dumped.extract()?;
         (pickle, attach_all(py, &buffers.iter().map(Exported::new).collect::<PyResult<Vec<_>>>()?)?)
     };

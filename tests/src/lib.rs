@@ -1,5 +1,6 @@
 //! What the whole-system tests share. It uses only Rankwise's public API.
 
+pub mod checkpoints;
 pub mod dashboard;
 pub mod drills;
 pub mod gpu;
@@ -11,6 +12,7 @@ pub mod reference;
 pub mod saves;
 pub mod server;
 pub mod slurm;
+pub mod states;
 
 use std::time::{Duration, Instant};
 
@@ -65,6 +67,8 @@ mod manual {
     mod workers {}
     #[doc = include_str!("../../docs/failures.md")]
     mod failures {}
+    #[doc = include_str!("../../docs/checkpoints.md")]
+    mod checkpoints {}
     #[doc = include_str!("../../docs/collectives.md")]
     mod collectives {}
     #[doc = include_str!("../../docs/gpus.md")]

@@ -27,7 +27,7 @@ impl Slurm {
             "ClusterName=test\nSlurmctldHost=h{nodes}({})\nSlurmUser=root\nAuthInfo=socket={folder}/munge\nMpiDefault=none\n\
              ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nSlurmdParameters=config_overrides\nReturnToService=2\n\
              StateSaveLocation={folder}/state\nSlurmdSpoolDir={folder}/spool-%n\nSlurmctldPidFile={folder}/ctld.pid\n\
-             SlurmdPidFile={folder}/%n.pid\nSchedulerParameters=batch_sched_delay=0,bf_interval=1\n{listed}\
+             SlurmdPidFile={folder}/%n.pid\nSchedulerParameters=batch_sched_delay=0,bf_interval=1,sched_interval=1\n{listed}\
              PartitionName=all Nodes=ALL Default=YES\n",
             hosts.address(nodes)
         );

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use rankwise_proto::error::Error;
 use rankwise_proto::ids::{LaunchId, ObjectId};
@@ -57,8 +57,13 @@ impl Context {
             listen: None,
             position: RankPosition { rank: 0, local_rank: 0, node_rank: 0, device_index: None },
         };
-        let rank =
-            Arc::new(RankScope { identity, lane: None, fabric: None, stopping: AtomicBool::new(false) });
+        let rank = Arc::new(RankScope {
+            identity,
+            lane: None,
+            fabric: None,
+            stopping: AtomicBool::new(false),
+            world_size: AtomicUsize::new(1),
+        });
         let object = ObjectScope { rank, id: ObjectId(0), roles: None, dropped: AtomicBool::new(false) };
         Self(CallScope::new(Arc::new(object), None, CollectiveScope::All))
     }
@@ -68,9 +73,9 @@ impl Context {
         self.0.identity().position.rank
     }
 
-    /// How many ranks the device group has.
+    /// How many ranks the device group has. A call keeps the number that it was cut for.
     pub fn world_size(&self) -> usize {
-        self.0.identity().group.world_size
+        self.0.world_size()
     }
 
     /// This rank's position among the group's ranks on its node, whatever `LOCAL_RANK` says.
@@ -85,12 +90,12 @@ impl Context {
 
     /// This rank's position along an axis of the group's `mesh`, if it has that axis.
     pub fn coordinate(&self, axis: &str) -> Option<usize> {
-        self.0.identity().group.mesh.axis(axis).ok().map(|axis| axis.coordinate(self.rank()))
+        self.0.axis(axis).ok().map(|axis| axis.coordinate(self.rank()))
     }
 
     /// How many ranks lie along an axis of the group's `mesh`, if it has that axis.
     pub fn axis_size(&self, axis: &str) -> Option<usize> {
-        self.0.identity().group.mesh.axis(axis).ok().map(|axis| axis.size)
+        self.0.axis(axis).ok().map(|axis| axis.size)
     }
 
     /// Collectives on host memory, among the group's ranks. They pair only with this same context's on the others.

@@ -2,9 +2,10 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use rankwise_proto::ids::{CallId, ObjectId};
+use rankwise_proto::mesh::Axis;
 use rankwise_proto::messages::call::CollectiveScope;
 use rankwise_proto::messages::peer::Sequence;
 use rankwise_proto::messages::worker::Identity;
@@ -25,6 +26,8 @@ pub(crate) struct RankScope {
     /// Absent in a solo context.
     pub fabric: Option<Arc<Fabric>>,
     pub stopping: AtomicBool,
+    /// Of the latest call. That in `identity` is the one at the rank's start.
+    pub world_size: AtomicUsize,
 }
 
 /// What all contexts of one object share.
@@ -42,11 +45,28 @@ pub(crate) struct CallScope {
     pub object: Arc<ObjectScope>,
     call: Option<CallId>,
     collective_scope: CollectiveScope,
+    /// That a call was cut for.
+    world_size: usize,
 }
 
 impl CallScope {
+    /// `call` is the latest that the rank has begun, if there is one.
     pub fn new(object: Arc<ObjectScope>, call: Option<CallId>, collective_scope: CollectiveScope) -> Self {
-        Self { object, call, collective_scope }
+        let world_size = object.rank.world_size.load(Ordering::Relaxed);
+        Self { object, call, collective_scope, world_size }
+    }
+
+    /// It stays the same for a whole call, although replicas come and go.
+    pub fn world_size(&self) -> usize {
+        if self.call.is_some() {
+            self.world_size
+        } else {
+            self.object.rank.world_size.load(Ordering::Relaxed)
+        }
+    }
+
+    pub fn axis(&self, name: &str) -> Result<Axis, String> {
+        self.identity().group.mesh.axis_among(name, self.world_size())
     }
 
     pub fn fabric(&self) -> Option<&Arc<Fabric>> {

@@ -1,11 +1,15 @@
 //! Learns to balance a pole on a cart by REINFORCE. Three samplers play, and two trainers learn.
 //!
 //! Episodes go from samplers to trainers without passing through the driver, and weights go back by broadcast.
+//! Whichever process is lost, the driver and both groups go back to one checkpoint, and the result is the same.
 
-use rankwise::{Cluster, Config, Context, Device, Error, GroupConfig, ReduceOp, Remote, worker};
+use std::path::PathBuf;
+
+use clap::Parser;
+use rankwise::{Cluster, Config, Context, Device, Error, ErrorKind, GroupConfig, ReduceOp, Remote, worker};
 use serde::{Deserialize, Serialize};
 
-const ROUNDS: u64 = 40;
+const CHECKPOINT_EVERY: u64 = 5;
 const EPISODES: u64 = 48;
 const LONGEST: usize = 200;
 const RATE: f32 = 0.5;
@@ -84,23 +88,66 @@ impl Policy {
     fn take_weights(&mut self, ctx: &Context) -> Result<(), Error> {
         ctx.comm().across("trainer", "sampler")?.broadcast(&mut self.weights, 0)
     }
+
+    #[snapshot(replicated)]
+    fn save(&self) -> State {
+        self.weights
+    }
+
+    #[restore]
+    fn load(&mut self, weights: State) {
+        self.weights = weights;
+    }
 }
 
-#[rankwise::main]
-async fn main() -> anyhow::Result<()> {
-    let [samplers, trainers] = [("sampler", 3), ("trainer", 2)]
-        .map(|(role, ranks)| GroupConfig::new(role, Device::Cpu).ranks(ranks));
-    let cluster = Cluster::start(Config::builder().group(samplers).group(trainers).build()?).await?;
-    let policy = PolicyGroup::spawn(&cluster).await?;
+/// Learns to balance a pole on a cart
+#[derive(Parser)]
+struct Options {
+    #[arg(long, default_value_t = 40)]
+    rounds: u64,
+    /// A folder that all nodes see. Without it, checkpoints last only as long as this run
+    #[arg(long)]
+    checkpoints: Option<PathBuf>,
+}
 
-    for round in 0..ROUNDS {
+async fn learn(cluster: &Cluster, policy: &PolicyGroup, rounds: std::ops::Range<u64>) -> Result<(), Error> {
+    for round in rounds.clone() {
         let episodes = policy.roll_out((round * EPISODES..(round + 1) * EPISODES).collect()).await?;
         let reward = policy.learn(episodes).await?;
         let giving = policy.give_weights().start().await;
         policy.take_weights().await?;
         giving.await?;
-        if round % 5 == 0 || round + 1 == ROUNDS {
+        let done = round + 1;
+        if round % 5 == 0 || done == rounds.end {
             println!("round {round}: mean reward {reward:.1}");
+        }
+        if done % CHECKPOINT_EVERY == 0 || done == rounds.end {
+            cluster.checkpoint(&done).await?;
+        }
+    }
+    Ok(())
+}
+
+#[rankwise::main]
+async fn main() -> anyhow::Result<()> {
+    let options = Options::parse();
+    let [samplers, trainers] = [("sampler", 3), ("trainer", 2)]
+        .map(|(role, ranks)| GroupConfig::new(role, Device::Cpu).ranks(ranks).max_restarts(5));
+    let temporary = tempfile::tempdir()?;
+    let folder = options.checkpoints.as_deref().unwrap_or(temporary.path());
+    let config = Config::builder().group(samplers).group(trainers).checkpoint_dir(folder);
+    let cluster = Cluster::start(config.build()?).await?;
+    let policy = PolicyGroup::spawn(&cluster).await?;
+
+    // The group that lost no rank goes back too, or it would learn from some rounds twice.
+    loop {
+        let first = cluster.resume().await?.unwrap_or(0);
+        if first > 0 {
+            println!("resuming from round {first}");
+        }
+        match learn(&cluster, &policy, first..options.rounds).await {
+            Err(error) if matches!(error.kind(), ErrorKind::WorkerLost | ErrorKind::Restarted) => {}
+            outcome => break outcome?,
         }
     }
     Ok(cluster.shutdown().await?)

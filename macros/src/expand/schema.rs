@@ -7,7 +7,7 @@ use syn::Ident;
 use syn::ext::IdentExt;
 
 use super::tokens::local;
-use crate::model::{Chosen, Function, Implementation, PythonClass, Signature, SnapshotPair, Worker};
+use crate::model::{Chosen, Function, Implementation, Layout, PythonClass, Signature, SnapshotPair, Worker};
 
 fn optional(value: Option<TokenStream>) -> TokenStream {
     match value {
@@ -125,18 +125,24 @@ pub(super) fn of_worker(worker: &Worker) -> Functions {
         worker.functions.iter().map(|one| function(one, &full_name(worker, &one.signature))).collect();
     let mut snapshot_functions = None;
     // `#[snapshot]` and `#[restore]` are numbered after the functions.
-    if let Some(SnapshotPair { snapshot, restore }) = &worker.snapshot_pair {
+    if let Some(SnapshotPair { layout, snapshot, restore }) = &worker.snapshot_pair {
         let id = functions.len() as u16;
         let saved = &snapshot.value;
         let restored = restore.arguments.first().map_or(saved, |state| &state.ty);
         let cfgs = snapshot.cfgs.iter().chain(&restore.cfgs);
         let pair = local("_pair");
+        let layout = match layout {
+            Layout::PerRank => quote!(PerRank),
+            Layout::Replicated => quote!(Replicated),
+            Layout::Sharded => quote!(Sharded),
+        };
         snapshot_functions = Some(quote! {{
             let #pair = ::core::option::Option::None::<::rankwise::__private::SnapshotFunctions>;
             #(#cfgs)*
             let #pair = ::core::option::Option::Some(::rankwise::__private::snapshot_functions::<#saved, #restored>(
                 ::rankwise::__private::FunctionId(#id),
                 ::rankwise::__private::FunctionId(#id + 1),
+                ::rankwise::__private::StateLayout::#layout,
             ));
             #pair
         }});

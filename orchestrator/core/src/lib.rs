@@ -3,6 +3,7 @@
 //! This crate is an implementation detail of `rankwise`, and has no stable API.
 #![allow(missing_docs, reason = "only what `rankwise` re-exports is for users")]
 
+pub mod checkpoint;
 pub mod diagnosis;
 pub mod group;
 pub mod ledger;

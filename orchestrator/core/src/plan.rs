@@ -2,9 +2,9 @@
 
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::{FunctionId, ObjectId};
-use rankwise_proto::mesh::{Axis, Mesh};
+use rankwise_proto::mesh::{Axis, Mesh, REPLICA_AXIS};
 use rankwise_proto::messages::call::{Action, CollectiveScope};
-use rankwise_proto::schema::{FunctionSchema, Targets, WorkerSchema};
+use rankwise_proto::schema::{FunctionSchema, Targets};
 
 use crate::group::{CallKind, Deadline, Part, PerRank, Scheduling, Submission};
 
@@ -69,9 +69,10 @@ impl<'a> CallPlan<'a> {
                 let problem = format!("there is no rank {rank}; the last is {}", world_size - 1);
                 return Err(Box::new(Report::new(ErrorKind::Argument, problem)));
             }
-            (None, Some(name)) => {
-                Some(mesh.axis(name).map_err(|problem| Report::new(ErrorKind::Config, problem))?)
-            }
+            (None, Some(name)) => Some(
+                mesh.axis_among(name, world_size)
+                    .map_err(|problem| Report::new(ErrorKind::Config, problem))?,
+            ),
             _ => None,
         };
         let axis = over.unwrap_or(Axis { index: 0, size: world_size, stride: 1 });
@@ -133,12 +134,17 @@ impl<'a> CallPlan<'a> {
             function: function.name.clone(),
             kind: if function.retry { CallKind::Retry } else { CallKind::Once },
             parts,
+            world_size: self.world_size,
             size,
             scope,
             scheduling: Scheduling {
                 concurrent: function.concurrent,
                 is_stream: function.is_stream,
                 any: self.may_move().then_some(self.axis),
+                suits_any_size: self.may_move()
+                    && self.axis.index == 0
+                    && function.over.as_ref().is_none_or(|axis| axis == REPLICA_AXIS),
+                is_from_hook: false,
             },
             deadline,
             job_losses: None,
@@ -160,17 +166,6 @@ impl<'a> CallPlan<'a> {
         }
         parts
     }
-}
-
-/// The call that takes each rank's state, if the worker has a `#[snapshot]`.
-pub fn snapshot<P: Clone + Default>(
-    object: ObjectId,
-    schema: &WorkerSchema,
-    world_size: usize,
-) -> Option<Submission<P>> {
-    let id = schema.snapshot_functions?.snapshot;
-    let parts = Part::for_ranks(0..world_size, &P::default(), true);
-    Some(Submission::plain(object, Action::Invoke(id), schema.function_name(id), CallKind::Once, parts))
 }
 
 #[cfg(test)]

@@ -8,11 +8,16 @@ use rankwise_node::console::Console;
 use rankwise_node::os::role::own_entry;
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_transport::limits::explained;
+use rankwise_transport::payload::{CodecError, Payload};
 use rankwise_transport::runtime::CONTROL;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::config::{Config, GroupConfig};
-use crate::driver::exit;
+use crate::driver::hooks::refuse_in_hook;
 use crate::driver::job::Job;
+use crate::driver::resume::DriverState;
+use crate::driver::{self, exit};
 use crate::site::LaunchMode;
 
 /// The devices that a program has reserved, and the processes on them.
@@ -75,6 +80,33 @@ pub(crate) fn remove_group(job: Arc<Job>, name: String) -> Boxed<()> {
     in_background(async move { job.remove_group(&name).await })
 }
 
+/// As [`in_background`], for what a restart may hold up.
+fn outside_hooks<T: Send + 'static>(
+    what: &'static str,
+    work: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> Boxed<T> {
+    Box::pin(async move {
+        refuse_in_hook(what)?;
+        in_background(work).await
+    })
+}
+
+pub(crate) fn checkpoint(job: Arc<Job>, state: Result<Payload, CodecError>) -> Boxed<()> {
+    outside_hooks("checkpoint", async move {
+        let unsaveable =
+            |cause| error(ErrorKind::Argument, format!("the driver's state cannot be saved: {cause}"));
+        driver::checkpoint::checkpoint(&job, state.map_err(unsaveable)?).await
+    })
+}
+
+pub(crate) fn resume(job: Arc<Job>) -> Boxed<Option<DriverState>> {
+    outside_hooks("resume", async move { driver::resume::resume(&job).await })
+}
+
+pub(crate) fn resize(job: Arc<Job>, group: String, ranks: usize) -> Boxed<()> {
+    outside_hooks("resize", async move { driver::resize::resize(&job, &group, ranks).await })
+}
+
 impl Cluster {
     /// Reserves all of the config's groups, or none. Their processes start with the first spawn.
     ///
@@ -101,6 +133,71 @@ impl Cluster {
     /// [`ErrorKind::Config`] when there is no such group, or another is colocated with it.
     pub async fn remove_group(&self, name: &str) -> Result<(), Error> {
         remove_group(self.job.clone(), name.to_owned()).await
+    }
+
+    /// Changes how many ranks a device group has, behind the same handles.
+    ///
+    /// With `restart: replica`, replicas come and go while the others serve. Any other group is restarted at its new
+    /// size, with the replicated or sharded state that it has now. Calls that are made meanwhile are not lost.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Placement`] when the devices are not there, [`ErrorKind::Config`] when the mesh or a plain
+    /// `#[snapshot]` allows no such size, or whatever a new rank fails with. The group then has its old size.
+    pub async fn resize(&self, group: &str, ranks: usize) -> Result<(), Error> {
+        resize(self.job.clone(), group.to_owned(), ranks).await
+    }
+
+    /// Saves `state` and every object that has a `#[snapshot]` in the `checkpoint_dir`, all or nothing. That becomes
+    /// the objects' snapshot for restarts too.
+    ///
+    /// ```
+    /// # async fn example(cluster: rankwise::Cluster) -> Result<(), rankwise::Error> {
+    /// let mut step: u64 = cluster.resume().await?.unwrap_or(0);
+    /// while step < 1000 && !cluster.is_preempted() {
+    ///     step += 1;
+    ///     if step % 50 == 0 || cluster.is_preempted() {
+    ///         cluster.checkpoint(&step).await?;
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`ErrorKind::Checkpoint`] when the folder cannot be used or is full, or whatever a rank fails with. The
+    /// checkpoints before it stay whole.
+    pub fn checkpoint<T: Serialize + 'static>(
+        &self,
+        state: &T,
+    ) -> impl Future<Output = Result<(), Error>> + Send + use<T> {
+        checkpoint(self.job.clone(), Payload::of(state))
+    }
+
+    /// Puts every object that has a `#[snapshot]` back at the latest whole checkpoint, and gives the driver's state
+    /// from that. It serves at the start, after the spawns, and after a failure alike.
+    ///
+    /// If there is no checkpoint yet it gives `None`, and after a failure the objects are as `new` makes them.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Checkpoint`] when no checkpoint is whole or the program does not fit it, and
+    /// [`ErrorKind::WorkerLost`] when a group has no restart left.
+    pub async fn resume<T: DeserializeOwned + 'static>(&self) -> Result<Option<T>, Error> {
+        let state = resume(self.job.clone()).await?;
+        state.map(|state| state.payload.value().map_err(|cause| state.unreadable(&cause))).transpose()
+    }
+
+    /// Whether any of the job's processes has got SIGTERM or SIGUSR1. It is always false without `preemption_grace`.
+    pub fn is_preempted(&self) -> bool {
+        self.job.services().preemption.has_notice()
+    }
+
+    /// Resolves when [`Self::is_preempted`] turns true.
+    pub fn preempted(&self) -> impl Future<Output = ()> + Send + use<> {
+        let notice = self.job.services().preemption.notice();
+        async {
+            if notice.await.is_none() {
+                std::future::pending().await
+            }
+        }
     }
 
     /// Lets the ranks finish their calls and drop their objects, and ends whatever is left after

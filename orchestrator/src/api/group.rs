@@ -1,10 +1,17 @@
 //! One spawn's objects, on the ranks of one or more device groups.
 
 use std::fmt;
+use std::pin::Pin;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rankwise_proto::error::Error;
+use rankwise_transport::limits::explained;
+use rankwise_transport::runtime::BlockingThread;
+use rankwise_worker::invocation::to_completion;
+use tokio::runtime::Runtime;
 
+use crate::driver::hooks::{Hook, HookRun};
 use crate::driver::spawn::Spawn;
 
 /// What every worker's handle can do. A handle derefs to this.
@@ -47,6 +54,79 @@ impl Group {
     /// When any rank fails, which leaves the snapshot before in place, or the worker has no such methods.
     pub async fn snapshot(&self) -> Result<(), Error> {
         self.spawn.snapshot().await
+    }
+
+    /// Takes the objects back to their last snapshot or checkpoint, in the same processes.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) when there is none, or whatever a `#[restore]` fails with.
+    pub async fn restore(&self) -> Result<(), Error> {
+        self.spawn.restore().await
+    }
+
+    /// Replaces the processes of the objects' device groups, as after a loss, and returns when the new ones serve.
+    ///
+    /// It does not wait for running calls, does not count against `max_restarts`, and also brings back objects whose
+    /// restarts are spent.
+    ///
+    /// # Errors
+    /// When the new processes fail, and no restart is left.
+    pub async fn restart(&self) -> Result<(), Error> {
+        self.spawn.restart().await
+    }
+
+    /// Has `hook` run after each restart of the objects' ranks, and when a resize has added some, before any queued or
+    /// retried call gets to those. If it fails, so has the restart.
+    ///
+    /// It runs on a thread and a tokio runtime of its own, and the calls that it makes there go first.
+    ///
+    /// ```
+    /// # struct Policy;
+    /// # #[rankwise::worker]
+    /// # impl Policy {
+    /// #     fn new() -> Self { Self }
+    /// #     #[function(collect = "first")]
+    /// #     fn weights(&self) -> Vec<f32> { Vec::new() }
+    /// #     #[function]
+    /// #     fn set_weights(&self, _weights: Vec<f32>) {}
+    /// # }
+    /// # fn example(trainer: PolicyGroup, sampler: PolicyGroup) {
+    /// let restarted = sampler.clone();
+    /// sampler.on_restart(async move || restarted.set_weights(trainer.weights().await?).await);
+    /// # }
+    /// # fn main() {}
+    /// ```
+    pub fn on_restart<T>(&self, mut hook: impl AsyncFnMut() -> Result<T, Error> + Send + 'static) {
+        self.add_hook(Box::new(move |runtime| {
+            to_completion(hook(), |running| run_on(runtime, running)).map(drop)
+        }));
+    }
+
+    fn add_hook(&self, hook: BlockingHook) {
+        // Not by Rankwise's prefix, since it runs the user's code, which may exit.
+        let (thread, hook) = (BlockingThread::new("on_restart"), Arc::new(Mutex::new(hook)));
+        let start: Hook = Arc::new(move |run| {
+            let hook = hook.clone();
+            let _ = thread.start(move || run_hook(run, &mut hook.lock()));
+        });
+        self.spawn.add_hook(&start);
+    }
+}
+
+type BlockingHook = Box<dyn FnMut(&Runtime) -> Result<(), Error> + Send>;
+
+fn run_on(runtime: &Runtime, running: Pin<&mut dyn Future<Output = ()>>) {
+    runtime.block_on(running);
+}
+
+fn run_hook(run: HookRun, hook: &mut BlockingHook) {
+    if run.begin() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let result = runtime.map_err(|cause| explained(&cause)).and_then(|runtime| {
+            let _entered = runtime.enter();
+            hook(&runtime).map_err(|failure| failure.to_string())
+        });
+        run.end(result);
     }
 }
 

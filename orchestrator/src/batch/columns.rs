@@ -54,7 +54,7 @@ pub fn common_count(measures: impl AsRef<[Measure]>) -> Result<Option<usize>, Sp
 }
 
 /// Cuts, and holds a user's own `Split` to its word.
-pub(super) fn cut_exactly<T: Split>(name: &str, column: T, sizes: &[usize]) -> Result<Vec<T>, SplitError> {
+pub(crate) fn cut_exactly<T: Split>(name: &str, column: T, sizes: &[usize]) -> Result<Vec<T>, SplitError> {
     let parts = column.cut(sizes).map_err(blame(name))?;
     if parts.len() != sizes.len() {
         return Err(SplitError::new(format!(

@@ -9,7 +9,7 @@ use rankwise_proto::error::ErrorKind;
 use rankwise_proto::program::EntryPoint;
 
 use super::output::print;
-use super::{dashboard, doctor, launch, logs, plan, run, standing, status};
+use super::{checkpoints, dashboard, doctor, launch, logs, plan, run, standing, status};
 use crate::boot;
 
 /// Plans, starts and inspects Rankwise jobs
@@ -30,6 +30,8 @@ enum Command {
     Status(status::Options),
     /// Show the output of a run's ranks on this machine
     Logs(logs::Options),
+    /// List the checkpoints in a folder, and check every file of each
+    Checkpoints(checkpoints::Options),
     /// Check this machine's devices, libraries, limits and network
     Doctor(doctor::Options),
     /// Serve a read-only page and Prometheus metrics of the running jobs
@@ -50,6 +52,7 @@ pub fn run_command(args: Vec<OsString>) -> u8 {
         Command::Plan(options) => plan::run(&options).map(|()| 0),
         Command::Run(options) => run::run(*options),
         Command::Logs(options) => logs::run(&options).map(|()| 0),
+        Command::Checkpoints(options) => checkpoints::run(&options),
         Command::Doctor(options) => doctor::run(options),
         Command::Dashboard(options) => dashboard::run(options),
         Command::Completions { shell } => {

@@ -1,5 +1,6 @@
 //! The `rankwise` command.
 
+mod checkpoints;
 mod command;
 mod dashboard;
 mod doctor;

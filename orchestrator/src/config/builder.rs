@@ -132,6 +132,11 @@ impl GroupConfig {
         self.set("restart", text(scope.word()))
     }
 
+    /// How long a call may run before its rank counts as lost.
+    pub fn hang_timeout(self, limit: Duration) -> Self {
+        self.set("hang_timeout", text(humantime::format_duration(limit)))
+    }
+
     /// Adds a variable for the group's ranks.
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.set(name, text(value));
@@ -251,6 +256,21 @@ impl ConfigBuilder {
     /// The file that gets a Chrome trace of every call and collective.
     pub fn timeline(self, file: impl AsRef<Path>) -> Self {
         self.setting("timeline", file.as_ref().display())
+    }
+
+    /// The folder for checkpoints, which all nodes must see.
+    pub fn checkpoint_dir(self, folder: impl AsRef<Path>) -> Self {
+        self.setting("checkpoint_dir", folder.as_ref().display())
+    }
+
+    /// How many checkpoints are kept.
+    pub fn keep_checkpoints(self, count: usize) -> Self {
+        self.setting("keep_checkpoints", count)
+    }
+
+    /// Makes SIGTERM and SIGUSR1 a notice, after which the job runs on for up to this long.
+    pub fn preemption_grace(self, grace: Duration) -> Self {
+        self.setting("preemption_grace", humantime::format_duration(grace))
     }
 
     /// Checks the config.

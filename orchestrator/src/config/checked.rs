@@ -1,5 +1,7 @@
 //! A config that has passed every check.
 
+use std::path::Path;
+
 use rankwise_proto::env_names::Variables;
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_proto::resources::{GroupSpec, MAX_RANKS};
@@ -35,6 +37,15 @@ impl Config {
             experiment: None,
             settings: settings::Written::new(),
         }
+    }
+
+    /// The same with another `checkpoint_dir`, for a program that chooses the folder for each run.
+    #[must_use]
+    pub fn with_checkpoint_dir(mut self, folder: impl AsRef<Path>) -> Self {
+        // So that no folder is taken for a switch.
+        let folder = Path::new(".").join(folder);
+        self.settings.insert("checkpoint_dir".to_owned(), folder.display().to_string());
+        self
     }
 
     /// The settings, with each `RANKWISE_<KEY>` of the environment laid over them.

@@ -29,6 +29,9 @@ pub(crate) const SETTING_KEYS: &[&str] = &[
     "max_log_size",
     "keep_runs",
     "timeline",
+    "checkpoint_dir",
+    "keep_checkpoints",
+    "preemption_grace",
 ];
 
 /// Keeps every deadline far from the end of the clock.
@@ -57,6 +60,12 @@ pub(crate) struct Settings {
     pub keep_runs: u64,
     #[serde(default, deserialize_with = "file")]
     pub timeline: Option<PathBuf>,
+    #[serde(default, deserialize_with = "folder")]
+    pub checkpoint_dir: Option<PathBuf>,
+    #[serde(deserialize_with = "count")]
+    pub keep_checkpoints: usize,
+    #[serde(default, deserialize_with = "period_or_off")]
+    pub preemption_grace: Option<Duration>,
 }
 
 /// The lowest layer.
@@ -71,6 +80,7 @@ fn defaults() -> Written {
         ("max_message", "4GiB"),
         ("max_log_size", "64MiB"),
         ("keep_runs", "20"),
+        ("keep_checkpoints", "2"),
     ]
     .map(|(key, value)| (key.to_owned(), value.to_owned()));
     defaults.into()
@@ -113,29 +123,61 @@ fn whole_number<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
     String::deserialize(from)?.trim().parse().map_err(|_| D::Error::custom("write a whole number, 0 or more"))
 }
 
-fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    let text = String::deserialize(from)?;
+fn count<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
+    let count = String::deserialize(from)?.trim().parse().ok().filter(|count| *count > 0);
+    count.ok_or_else(|| D::Error::custom("write a whole number, 1 or more"))
+}
+
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let duration = seconds.or_else(|| humantime::parse_duration(text.trim()).ok());
     let fix = "write a time of at most a year, like `500ms`, `10s` or `2min`";
-    duration.filter(|duration| *duration <= LONGEST).ok_or_else(|| D::Error::custom(fix))
+    duration.filter(|duration| *duration <= LONGEST).ok_or(fix)
+}
+
+fn parse_period(text: &str) -> Result<Duration, &'static str> {
+    Some(parse_duration(text)?)
+        .filter(|period| *period >= Duration::from_millis(10))
+        .ok_or("write `10ms` or more")
+}
+
+/// The error is the fix.
+pub(super) fn parse_period_or_off(text: &str) -> Result<Option<Duration>, &'static str> {
+    let is_off = is_off(text) || parse_duration(text) == Ok(Duration::ZERO);
+    if is_off { Ok(None) } else { parse_period(text).map(Some) }
+}
+
+fn is_off(text: &str) -> bool {
+    matches!(text.trim().to_lowercase().as_str(), "" | "0" | "false" | "no" | "off")
+}
+
+fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    parse_duration(&String::deserialize(from)?).map_err(D::Error::custom)
 }
 
 fn period<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    let period = Some(duration(from)?).filter(|period| *period >= Duration::from_millis(10));
-    period.ok_or_else(|| D::Error::custom("write `10ms` or more"))
+    parse_period(&String::deserialize(from)?).map_err(D::Error::custom)
 }
 
-/// A switch is the likeliest slip here, and must not become a file's name.
-fn file<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
+fn period_or_off<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+    parse_period_or_off(&String::deserialize(from)?).map_err(D::Error::custom)
+}
+
+/// A switch is the likeliest slip here, and must not become a path.
+fn path_or_off<'de, D: Deserializer<'de>>(from: D, fix: &str) -> Result<Option<PathBuf>, D::Error> {
     let text = String::deserialize(from)?;
     match text.trim().to_lowercase().as_str() {
-        "" | "0" | "false" | "no" | "off" => Ok(None),
-        "1" | "true" | "yes" | "on" => {
-            Err(D::Error::custom("write the name of the file to make, like `trace.json`"))
-        }
-        _ => Ok(Some(text.into())),
+        "1" | "true" | "yes" | "on" => Err(D::Error::custom(fix)),
+        _ => Ok((!is_off(&text)).then(|| text.into())),
     }
+}
+
+fn file<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
+    path_or_off(from, "write the name of the file to make, like `trace.json`")
+}
+
+fn folder<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
+    path_or_off(from, "write the path of a folder that all nodes see, like `/shared/run-7`")
 }
 
 pub(super) const SIZE_FIX: &str = "write a size above 0, like `512KiB` or `4GiB`";

@@ -22,6 +22,8 @@ use rankwise_transport::net::{
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use super::preemption::Preemption;
+
 /// What the owner of a launch hears from a node.
 pub(crate) enum NodeEvent {
     Ended(RankEnded),
@@ -182,7 +184,12 @@ impl AgentLink {
         is_news
     }
 
-    pub(super) async fn listen(&self, mut inbox: link::Inbox<FromAgent>, console: &Console) -> Closed {
+    pub(super) async fn listen(
+        &self,
+        mut inbox: link::Inbox<FromAgent>,
+        console: &Console,
+        preemption: &Preemption,
+    ) -> Closed {
         loop {
             match inbox.recv().await {
                 Ok(FromAgent::Answer(request_id, answer)) => self.requests.answer(request_id, answer),
@@ -199,6 +206,9 @@ impl AgentLink {
                 Ok(FromAgent::Leaving(cause)) => {
                     self.leaving.get_or_init(|| cause);
                     self.watchers.lock().values().for_each(|watcher| watcher(NodeEvent::Leaving(cause)));
+                }
+                Ok(FromAgent::Preempted(signal)) => {
+                    preemption.take(signal, format_args!("node {}", self.contact.name));
                 }
                 Err(closed) => return closed,
             }

@@ -23,6 +23,7 @@ use rankwise_worker::lost_nodes;
 use tokio::time::timeout;
 
 use super::agent_link::{AgentLink, dial, greet};
+use super::preemption::Preemption;
 
 /// Resolves once the head is known to be there, or has been reported lost.
 type ConfirmHead = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
@@ -34,13 +35,21 @@ pub(crate) struct Agents {
     spec: JobSpec,
     token: Option<Token>,
     console: Console,
+    preemption: Preemption,
     links: Mutex<HashMap<NodeId, Linking>>,
     confirm_head: OnceLock<ConfirmHead>,
 }
 
 impl Agents {
-    pub fn new(spec: JobSpec, token: Option<Token>, console: Console) -> Arc<Self> {
-        Arc::new(Self { spec, token, console, links: Mutex::default(), confirm_head: OnceLock::new() })
+    pub fn new(spec: JobSpec, token: Option<Token>, console: Console, preemption: Preemption) -> Arc<Self> {
+        Arc::new(Self {
+            spec,
+            token,
+            console,
+            preemption,
+            links: Mutex::default(),
+            confirm_head: OnceLock::new(),
+        })
     }
 
     pub fn token(&self) -> Option<&Token> {
@@ -122,7 +131,7 @@ impl Agents {
 
     async fn serve(&self, link: &AgentLink, inbox: link::Inbox<FromAgent>) {
         let closed = tokio::select! {
-            closed = link.listen(inbox, &self.console) => closed,
+            closed = link.listen(inbox, &self.console, &self.preemption) => closed,
             never = link.send_frees() => match never {},
         };
         if let Some(confirm_head) = self.confirm_head.get() {

@@ -1,21 +1,27 @@
 //! A device group in a running job: its state machine, and the supervisor that acts for it.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use ractor::ActorCell;
-use rankwise_core::group::{GroupEvent, GroupSettings};
+use rankwise_core::group::{CallKey, Completed, GroupEvent, GroupSettings, GroupState, Snapshot, Submission};
 use rankwise_proto::error::{Error, ErrorKind, Report, error};
+use rankwise_proto::ids::ObjectId;
 use rankwise_proto::messages::agent::{Answer, Ask, Fault};
 use rankwise_proto::messages::status::RankView;
 use rankwise_proto::resources::{GroupSpec, Restart};
+use rankwise_transport::payload::Payload;
 use rankwise_transport::runtime::CONTROL;
 
-use super::calls::SharedGroup;
+use super::calls::{SharedGroup, Ticket};
+use super::hooks::Hooks;
 use super::services::JobServices;
 use super::supervisor::{self, CurrentLaunch, ScriptRunner, Supervisor};
 
 pub(crate) struct DeviceGroup {
+    /// As the config has it. A resize does not change its ranks or its mesh.
     pub spec: Arc<GroupSpec>,
+    pub(super) hooks: Arc<Hooks>,
     pub(super) shared: Arc<SharedGroup>,
     pub(super) services: Arc<JobServices>,
     supervisor: ActorCell,
@@ -34,26 +40,30 @@ impl DeviceGroup {
         let settings = GroupSettings {
             name: spec.name().to_owned(),
             world_size: spec.demand.world_size(),
-            replicas: (spec.restart == Restart::Replica).then(|| spec.replicas()),
-            has_mesh: !spec.mesh.0.is_empty(),
+            mesh: spec.mesh.clone(),
+            restarts_replicas: spec.restart == Restart::Replica,
             max_restarts: spec.max_restarts,
+            max_message: services.settings.max_message,
+            hang_timeout: spec.hang_timeout,
             shutdown_grace: services.settings.shutdown_grace,
             straggler_warning: services.settings.straggler_warning,
         };
         let spec = Arc::new(spec);
         let shared = SharedGroup::new(settings.clone(), services.clone(), data);
-        let current = CurrentLaunch::default();
+        let (current, hooks) = (CurrentLaunch::default(), Arc::<Hooks>::default());
         let supervisor = Supervisor {
             spec: spec.clone(),
             settings,
             services: services.clone(),
             group: shared.clone(),
             current: current.clone(),
+            hooks: hooks.clone(),
         };
         let supervisor =
             supervisor.start().await.map_err(|cause| error(ErrorKind::Spawn, cause.to_string()))?;
         Ok(Arc::new(Self {
             spec,
+            hooks,
             shared,
             services,
             supervisor: supervisor.get_cell(),
@@ -63,12 +73,74 @@ impl DeviceGroup {
     }
 
     pub fn world_size(&self) -> usize {
-        self.spec.demand.world_size()
+        self.shared.world_size()
+    }
+
+    /// Submits one of the framework's own calls now.
+    pub(super) fn run(
+        &self,
+        call: Submission<Payload>,
+    ) -> impl Future<Output = Result<Completed<Payload>, Error>> {
+        self.outcome_of(self.shared.with_state(|state| state.submit(call)))
+    }
+
+    fn outcome_of(&self, key: CallKey) -> impl Future<Output = Result<Completed<Payload>, Error>> {
+        let ticket = Ticket::new(&self.shared, key);
+        async {
+            match ticket.await {
+                Ok(completed) => Ok(completed),
+                Err(report) => Err(self.explain(*report).await),
+            }
+        }
+    }
+
+    /// Takes an object's ranks to `snapshot`, which becomes the one for restarts.
+    pub(super) async fn restore(&self, object: ObjectId, snapshot: Snapshot<Payload>) -> Result<(), Error> {
+        // Each further round follows a restart, so the budget bounds them.
+        loop {
+            let call = self
+                .shared
+                .with_state(|state| state.restore_call(object, &snapshot))
+                .map_err(|report| *report)?;
+            let restored = self.run(call).await?;
+            if self
+                .shared
+                .with_state(|state| state.confirm_restored(object, &restored, Some(snapshot.clone())))
+            {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Replaces the processes now. Once the new ones serve, that is no news to the callers of `objects`.
+    pub(super) fn restart(&self, objects: Vec<ObjectId>) -> impl Future<Output = Result<(), Error>> {
+        let served =
+            self.outcome_of(self.shared.with_state(|state| state.restart(Instant::now(), objects[0])));
+        async {
+            let served = served.await?;
+            for object in objects {
+                self.shared.with_state(|state| state.confirm_restored(object, &served, None));
+            }
+            Ok(())
+        }
+    }
+
+    /// Has the objects with a `#[snapshot]` made again by their constructors, if there are any.
+    pub(super) async fn start_afresh(&self) -> Result<(), Error> {
+        let forget_all = |state: &mut GroupState<Payload>| {
+            let objects = state.stateful_objects().into_iter();
+            objects
+                .map(|object| state.forget_snapshot(object.id).map(|()| object.id))
+                .collect::<Result<Vec<_>, _>>()
+        };
+        let objects = self.shared.with_state(forget_all).map_err(|report| *report)?;
+        if objects.is_empty() { Ok(()) } else { self.restart(objects).await }
     }
 
     /// Drops every object, ends the processes, and refuses further spawns with `reason`.
     pub(super) async fn close(&self, reason: &str) -> Result<(), Error> {
         let closed = self.shared.close(reason).await;
+        self.hooks.remove(None);
         self.supervisor.stop(None);
         closed
     }

@@ -25,6 +25,28 @@ struct GroupListing {
     loss: Option<(u64, Report)>,
 }
 
+impl GroupListing {
+    fn forget(&mut self, is_gone: impl Fn(usize) -> bool) {
+        if let Listings::Complete(directory) = &self.ranks {
+            self.ranks =
+                Listings::Gathering(directory.launch, directory.ranks.iter().cloned().enumerate().collect());
+        }
+        if let Listings::Gathering(_, listings) = &mut self.ranks {
+            listings.retain(|&rank, _| !is_gone(rank));
+        }
+    }
+
+    fn complete_if_whole(&mut self, group: &str) {
+        if let Listings::Gathering(launch, listings) = &mut self.ranks
+            && listings.len() == self.world_size
+        {
+            let ranks = std::mem::take(listings).into_values().collect();
+            self.ranks =
+                Listings::Complete(Arc::new(Directory { group: group.to_owned(), launch: *launch, ranks }));
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Directories {
     groups: Mutex<BTreeMap<String, GroupListing>>,
@@ -54,34 +76,30 @@ impl Directories {
         }
     }
 
+    /// Forgets the ranks from `world_size` on, or waits for those up to it.
+    pub fn resize(&self, group: &str, world_size: usize) {
+        if let Some(entry) = self.groups.lock().get_mut(group).filter(|entry| entry.world_size != world_size)
+        {
+            entry.world_size = world_size;
+            entry.forget(|rank| rank >= world_size);
+            entry.complete_if_whole(group);
+        }
+    }
+
     /// Waits for these ranks to be listed again.
     pub fn reopen(&self, group: &str, replaced: &[usize]) {
-        if let Some(GroupListing { ranks, .. }) = self.groups.lock().get_mut(group) {
-            if let Listings::Complete(directory) = ranks {
-                *ranks = Listings::Gathering(
-                    directory.launch,
-                    directory.ranks.iter().cloned().enumerate().collect(),
-                );
-            }
-            if let Listings::Gathering(_, listings) = ranks {
-                listings.retain(|rank, _| !replaced.contains(rank));
-            }
+        if let Some(entry) = self.groups.lock().get_mut(group) {
+            entry.forget(|rank| replaced.contains(&rank));
+            entry.complete_if_whole(group);
         }
     }
 
     pub fn list(&self, group: &str, rank: usize, listing: Listing) {
-        if let Some(GroupListing { world_size, ranks, .. }) = self.groups.lock().get_mut(group)
-            && let Listings::Gathering(launch, listings) = ranks
+        if let Some(entry) = self.groups.lock().get_mut(group).filter(|entry| rank < entry.world_size)
+            && let Listings::Gathering(_, listings) = &mut entry.ranks
         {
             listings.insert(rank, listing);
-            if listings.len() == *world_size {
-                let directory = Directory {
-                    group: group.to_owned(),
-                    launch: *launch,
-                    ranks: std::mem::take(listings).into_values().collect(),
-                };
-                *ranks = Listings::Complete(Arc::new(directory));
-            }
+            entry.complete_if_whole(group);
         }
     }
 

@@ -3,9 +3,10 @@
 
 use std::ffi::{c_int, c_void};
 use std::pin::Pin;
-use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rankwise_node::local;
@@ -15,8 +16,8 @@ use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_proto::exit_cause;
 use rankwise_transport::limits::explained;
 use rankwise_transport::runtime::CONTROL;
-use rankwise_transport::signals::{ENDING, OF_THE_PROGRAM, UnhandledSignals};
-use tokio::sync::oneshot;
+use rankwise_transport::signals::{ENDING, OF_THE_PROGRAM, PREEMPTING, UnhandledSignals};
+use tokio::sync::{SetOnce, oneshot};
 
 use super::job::Job;
 
@@ -30,10 +31,57 @@ static INTERRUPTED: AtomicI32 = AtomicI32::new(0);
 /// The process that installed the handlers, or 0. A forked child inherits them, but not the threads.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
+/// Whether a signal to this process has been taken as a notice of preemption.
+static IS_PREEMPTED: AtomicBool = AtomicBool::new(false);
+
+/// The signal of a notice whose `preemption_grace` is over.
+static OVERDUE_NOTICE: SetOnce<c_int> = SetOnce::const_new();
+
+/// Call it on the control runtime.
 pub(crate) fn register(job: &Arc<Job>) {
     let mut jobs = JOBS.lock();
     jobs.retain(|job| job.strong_count() > 0);
     jobs.push(Arc::downgrade(job));
+    let preemption = &job.services().preemption;
+    if let Some(grace) = preemption.grace {
+        tokio::spawn(end_unless_shut_down(Arc::downgrade(job), preemption.notice(), grace));
+    }
+}
+
+async fn end_unless_shut_down(job: Weak<Job>, notice: impl Future<Output = Option<c_int>>, grace: Duration) {
+    let Some(signal) = notice.await else { return };
+    tokio::time::sleep(grace).await;
+    if job.upgrade().is_some_and(|job| job.groups().is_ok()) {
+        let _ = OVERDUE_NOTICE.set(signal);
+    }
+}
+
+/// Whether a signal to this process is a notice of preemption. If so, it ends the process only after the grace.
+fn is_notice(signal: c_int) -> bool {
+    let mut running = jobs();
+    running.retain(|job| job.groups().is_ok() && job.services().preemption.take(signal, "the driver"));
+    let grace = running.iter().filter_map(|job| job.services().preemption.grace).min();
+    if let Some(grace) = grace.filter(|_| !IS_PREEMPTED.swap(true, Ordering::SeqCst)) {
+        tokio::spawn(async move {
+            tokio::time::sleep(grace).await;
+            OVERDUE_NOTICE.set(signal)
+        });
+    }
+    // A scheduler's repeat must not change the status of a program that has shut its cluster down in time.
+    IS_PREEMPTED.load(Ordering::SeqCst) && PREEMPTING.contains(&signal)
+}
+
+/// Waits for `next`. Gives the signal that is to end this process now, or `None` if it was a notice.
+async fn ending_signal(next: impl Future<Output = c_int>) -> Option<c_int> {
+    tokio::select! {
+        &number = OVERDUE_NOTICE.wait() => {
+            for job in jobs() {
+                job.services().console.warn("`preemption_grace` is over, and the program has not exited");
+            }
+            Some(number)
+        }
+        number = next => (!is_notice(number)).then_some(number),
+    }
 }
 
 fn jobs() -> Vec<Arc<Job>> {
@@ -51,7 +99,11 @@ fn shut_all_down_for(signal: c_int) -> impl Future<Output = ()> {
 
 /// The interpreter keeps Ctrl-C, and any other signal for which its program has a handler.
 async fn answer_in_python(mut unhandled: UnhandledSignals) {
-    let number = unhandled.next().await;
+    let number = loop {
+        if let Some(number) = ending_signal(unhandled.next()).await {
+            break number;
+        }
+    };
     shut_all_down_for(number).await;
     local::finish_job(128 + number).await;
     // `exit` would tear libraries down under Python's running threads. The signal itself would have run no handler.
@@ -61,10 +113,13 @@ async fn answer_in_python(mut unhandled: UnhandledSignals) {
 
 async fn answer(mut signals: TerminationSignals, mut unhandled: UnhandledSignals) {
     let number = loop {
-        let number = tokio::select! {
-            number = signals.next() => number,
-            number = unhandled.next() => number,
+        let next = async {
+            tokio::select! {
+                number = signals.next() => number,
+                number = unhandled.next() => number,
+            }
         };
+        let Some(number) = ending_signal(next).await else { continue };
         let takers =
             if number == libc::SIGINT { std::mem::take(&mut *CTRL_C_TAKERS.lock()) } else { Vec::new() };
         if takers.into_iter().filter_map(|taker| taker.send(()).ok()).count() == 0 {

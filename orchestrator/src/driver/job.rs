@@ -1,7 +1,7 @@
 //! What stands behind a `Cluster`: its head, its agents and its device groups.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::SystemTime;
 
 use futures::future::BoxFuture;
@@ -26,10 +26,12 @@ use rankwise_transport::random::{random_token, random_u64};
 use rankwise_transport::runtime::{BlockingThread, DATA};
 
 use super::agents::Agents;
+use super::checkpoint_dir::CheckpointDir;
 use super::device_group::DeviceGroup;
 use super::diagnosis::{AllGroups, Diagnosis};
 use super::directories::Directories;
 use super::head_client::HeadClient;
+use super::preemption::Preemption;
 use super::services::JobServices;
 use super::timeline::Timeline;
 use crate::config::mistake::suggest;
@@ -76,6 +78,7 @@ async fn job_spec(id: JobId, mode: &LaunchMode, settings: &Settings) -> Result<J
             .collect(),
         liveness_timeout: settings.liveness_timeout,
         shutdown_grace: settings.shutdown_grace,
+        preemption_grace: settings.preemption_grace,
         start_timeout: settings.placement_timeout,
         logs: LogSpec {
             folder: settings.log_dir.clone(),
@@ -119,13 +122,18 @@ impl Job {
         let id = JobId(random_u64().map_err(trouble)?);
         let is_one_machine = local_node.is_some() || mode == LaunchMode::OneMachine;
         let token = (!is_one_machine).then(token::load).transpose()?;
-        let agents = Agents::new(job_spec(id, &mode, &settings).await?, token, console.clone());
+        let preemption = Preemption::new(settings.preemption_grace, console.clone());
+        let agents =
+            Agents::new(job_spec(id, &mode, &settings).await?, token, console.clone(), preemption.clone());
         let title = config.experiment.clone().unwrap_or_else(program_name);
         let name = format!(
             "{title} (pid {} on {})",
             std::process::id(),
             rustix::system::uname().nodename().to_string_lossy()
         );
+        let checkpoint_dir =
+            CheckpointDir::new(settings.checkpoint_dir.clone(), format!("{name}\n{:016x}\n", id.0))
+                .map_err(trouble)?;
         let head = HeadClient::open(address, (id, name), liveness, agents.clone(), console.clone()).await?;
         let specs = config.groups.clone();
         let services = JobServices {
@@ -140,6 +148,10 @@ impl Job {
             diagnosis: Diagnosis::default(),
             peer_token: random_token().map_err(trouble)?,
             timeline,
+            preemption,
+            checkpoint_dir,
+            state_changes: tokio::sync::Mutex::new(()),
+            has_resumed: AtomicBool::new(false),
             failures: Mutex::default(),
             placements: Mutex::default(),
             next_id: AtomicU64::new(1),
@@ -221,13 +233,17 @@ impl Job {
         Ok(())
     }
 
-    pub async fn remove_group(&self, name: &str) -> Result<(), Error> {
-        let _changing = self.changing.lock().await;
+    pub fn group_named(&self, name: &str) -> Result<Arc<DeviceGroup>, Error> {
         let groups = self.groups()?;
         let names: Vec<&str> = groups.iter().map(|group| group.spec.name()).collect();
         let unknown =
             || error(ErrorKind::Config, format!("there is no group `{name}`; {}", suggest(name, &names)));
-        let group = groups.iter().find(|group| group.spec.name() == name).ok_or_else(unknown)?;
+        groups.iter().find(|group| group.spec.name() == name).cloned().ok_or_else(unknown)
+    }
+
+    pub async fn remove_group(&self, name: &str) -> Result<(), Error> {
+        let _changing = self.changing.lock().await;
+        let (group, groups) = (self.group_named(name)?, self.groups()?);
         if let Some(guest) =
             groups.iter().find(|group| group.spec.demand.colocate_with.as_deref() == Some(name))
         {
@@ -237,7 +253,7 @@ impl Job {
             ));
         }
         group.close("its device group was removed").await?;
-        self.groups.lock().list.retain(|other| !Arc::ptr_eq(other, group));
+        self.groups.lock().list.retain(|other| !Arc::ptr_eq(other, &group));
         self.services.release(name);
         Ok(())
     }
@@ -314,6 +330,7 @@ impl Job {
     }
 
     fn let_go(&self, why: Error) {
+        self.services.checkpoint_dir.release();
         self.services.agents.release();
         self.services.head.close(why);
     }

@@ -12,6 +12,7 @@ use rankwise_proto::ids::FunctionId;
 use rankwise_proto::schema::{Name, WorkerSchema};
 use rankwise_transport::payload::Payload;
 
+use super::hooks::is_in_hook;
 use super::job::Job;
 use super::sent_call::{CallOptions, Callee, SentCall};
 use super::spawn::{Spawn, SpawnGuard};
@@ -40,7 +41,11 @@ impl Unsent {
     fn send(self, options: CallOptions) -> Result<Box<SentCall>, Error> {
         let Self { receiver, function, arguments } = self;
         match receiver {
-            Receiver::Object(spawn) => SentCall::send(Callee { spawn, function }, arguments, options),
+            Receiver::Object(spawn) => SentCall::send(
+                Callee { spawn, function },
+                arguments,
+                CallOptions { is_from_hook: is_in_hook(), ..options },
+            ),
             Receiver::FreeFunction { job, schema, role, arguments: definition } => {
                 let mut object = SpawnGuard::new(&job, schema, &[&role], definition)?;
                 let mut call =

@@ -28,6 +28,7 @@ pub(crate) struct CallOptions {
     pub progress: Option<Progress>,
     pub timeout: Option<Duration>,
     pub rank: Option<usize>,
+    pub is_from_hook: bool,
 }
 
 /// One function of one spawn.
@@ -218,6 +219,7 @@ fn submit(
     let group = callee.group();
     let shared = &group.shared;
     let object = callee.spawn.object;
+    let _cutting = shared.begin_cutting();
     let plan = CallPlan::new(
         (callee.function, callee.schema()),
         group.world_size(),
@@ -234,12 +236,15 @@ fn submit(
             }
             let mut call = plan.submission(object, &payloads, size, deadline);
             call.job_losses = job_losses;
+            call.scheduling.is_from_hook = options.is_from_hook;
             let ticket = Ticket::new(shared, shared.with_state(|state| state.submit(call)));
             return Ok((Awaiting::Whole(ticket), item_counts));
         }
     };
     let item_counts = std::mem::take(&mut chunks.item_counts);
-    let pattern = Submission { job_losses, ..plan.submission(object, &[Payload::default()], 0, deadline) };
+    let mut pattern =
+        Submission { job_losses, ..plan.submission(object, &[Payload::default()], 0, deadline) };
+    pattern.scheduling.is_from_hook = options.is_from_hook;
     let make = move |position| {
         let payload = chunks.take(position);
         let mut chunk = Submission { size: payload.size(), ..pattern.clone() };

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use rankwise_node::console::Console;
@@ -14,10 +14,13 @@ use rankwise_proto::resources::RankPlacement;
 use rankwise_proto::token::Token;
 use rankwise_worker::timeline;
 
+use super::agent_link::AgentLink;
 use super::agents::Agents;
+use super::checkpoint_dir::CheckpointDir;
 use super::diagnosis::Diagnosis;
 use super::directories::Directories;
 use super::head_client::HeadClient;
+use super::preemption::Preemption;
 use super::timeline::Timeline;
 use crate::config::{Config, Settings};
 
@@ -36,6 +39,11 @@ pub(crate) struct JobServices {
     /// What the job's ranks prove to each other.
     pub peer_token: Token,
     pub timeline: Option<Timeline>,
+    pub preemption: Preemption,
+    pub(super) checkpoint_dir: CheckpointDir,
+    /// Checkpoints, resumes, restores and resizes take turns.
+    pub(super) state_changes: tokio::sync::Mutex<()>,
+    pub(super) has_resumed: AtomicBool,
     pub(super) failures: Mutex<VecDeque<FailureView>>,
     pub(super) placements: Mutex<HashMap<String, Arc<[RankPlacement]>>>,
     pub(super) next_id: AtomicU64,
@@ -62,6 +70,10 @@ impl JobServices {
         counts
     }
 
+    pub(super) fn nodes_with_ranks(&self) -> Vec<Arc<AgentLink>> {
+        self.ranks_by_node().into_keys().filter_map(|node| self.agents.get(node)).collect()
+    }
+
     /// Asks the head, and links to the nodes that it names.
     pub async fn reserve(&self, want: Want) -> Result<(), Error> {
         let grant = self.head.reserve(want, self.settings.placement_timeout).await?;
@@ -69,6 +81,19 @@ impl JobServices {
             .lock()
             .extend(grant.groups.into_iter().map(|group| (group.demand.name, group.placements.into())));
         self.agents.connect(grant.nodes).await
+    }
+
+    /// Runs `work`, with a warning after `straggler_warning`, and again each time that the wait has doubled.
+    pub async fn warn_while<T>(&self, work: impl Future<Output = T>, words: impl Fn(String) -> String) -> T {
+        let (mut work, began) = (std::pin::pin!(work), tokio::time::Instant::now());
+        let mut wait = self.settings.straggler_warning;
+        loop {
+            match tokio::time::timeout_at(began + wait, &mut work).await {
+                Ok(outcome) => return outcome,
+                Err(_) => self.console.warn(words(humantime::format_duration(wait).to_string())),
+            }
+            wait *= 2;
+        }
     }
 
     /// Keeps it for the status.

@@ -3,18 +3,20 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures::TryFutureExt;
 use futures::future::{BoxFuture, OptionFuture, join_all, try_join_all};
-use rankwise_core::group::{Blueprint, StopReason};
-use rankwise_core::plan::{self, Division};
+use rankwise_core::group::{Blueprint, Snapshot, StopReason, snapshot_call};
+use rankwise_core::plan::Division;
 use rankwise_node::console::Console;
 use rankwise_proto::error::{Error, ErrorKind, Report, error};
 use rankwise_proto::ids::ObjectId;
 use rankwise_proto::messages::agent::Fault;
-use rankwise_proto::schema::WorkerSchema;
+use rankwise_proto::schema::{SnapshotFunctions, WorkerSchema};
 use rankwise_transport::runtime::CONTROL;
 
-use super::calls::{SharedGroup, Ticket};
+use super::calls::{STATE_CODEC, SharedGroup, Taken, Ticket};
 use super::device_group::DeviceGroup;
+use super::hooks::{Hook, is_in_hook, refuse_in_hook};
 use super::job::Job;
 use super::pieces::{self, Pieces};
 use crate::batch::arguments::Arguments;
@@ -51,6 +53,7 @@ impl Spawn {
 
     /// Queues the drop in one group. `None` if the object is gone already.
     fn destroy(&self, group: &DeviceGroup) -> Option<Ticket> {
+        group.hooks.remove(Some(self.object));
         let key = group.shared.with_state(|state| state.destroy(self.object))?;
         Some(Ticket::new(&group.shared, key))
     }
@@ -62,6 +65,25 @@ impl Spawn {
 
     pub fn snapshot(&self) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(self.take_and_keep_snapshot())
+    }
+
+    pub fn restore(&self) -> BoxFuture<'_, Result<(), Error>> {
+        Box::pin(self.restore_all())
+    }
+
+    pub fn restart(&self) -> BoxFuture<'_, Result<(), Error>> {
+        Box::pin(async {
+            refuse_in_hook("restart")?;
+            let restarts: Vec<_> = self.groups().map(|group| group.restart(vec![self.object])).collect();
+            join_all(restarts).await.into_iter().collect()
+        })
+    }
+
+    pub fn add_hook(&self, hook: &Hook) {
+        for group in self.groups() {
+            group.hooks.add(self.object, hook.clone());
+            group.shared.with_state(|state| state.add_hook(self.object));
+        }
     }
 
     pub fn inject(&self, rank: usize, fault: Fault) -> BoxFuture<'_, Result<(), Error>> {
@@ -82,28 +104,54 @@ impl Spawn {
         join_all(stops).await.into_iter().collect()
     }
 
-    async fn take_and_keep_snapshot(&self) -> Result<(), Error> {
-        let missing = || {
+    fn snapshot_functions(&self) -> Result<SnapshotFunctions, Error> {
+        self.schema.snapshot_functions.ok_or_else(|| {
             let name = &self.schema.name;
             error(
                 ErrorKind::Config,
                 format!("`{name}` has no `#[snapshot]` method; add one, and a `#[restore]`"),
             )
-        };
-        let function = self.schema.snapshot_functions.ok_or_else(missing)?.snapshot;
+        })
+    }
+
+    async fn take_and_keep_snapshot(&self) -> Result<(), Error> {
+        let SnapshotFunctions { snapshot: function, layout, .. } = self.snapshot_functions()?;
         let mut takes = Vec::new();
         for group in self.groups() {
-            let call = plan::snapshot(self.object, &self.schema, group.world_size()).ok_or_else(missing)?;
-            let ticket = Ticket::new(&group.shared, group.shared.with_state(|state| state.submit(call)));
-            takes.push(async move {
-                match ticket.await {
-                    Ok(taken) => Ok((&*group.shared, taken)),
-                    Err(report) => Err(group.explain(*report).await),
-                }
-            });
+            let _cutting = group.shared.begin_cutting();
+            let Some(mut call) = snapshot_call(self.object, &self.schema, group.world_size(), None) else {
+                continue;
+            };
+            call.scheduling.is_from_hook = is_in_hook();
+            takes.push(group.run(call).map_ok(|completed| Taken {
+                group: &group.shared,
+                object: self.object,
+                completed,
+            }));
         }
-        let kept = SharedGroup::keep_snapshot(self.object, try_join_all(takes).await?);
+        let mut taken = try_join_all(takes).await?;
+        let results = taken.iter_mut().map(|one| std::mem::take(&mut one.completed.results));
+        let snapshots = results.map(|results| Snapshot::in_memory(STATE_CODEC, layout, results)).collect();
+        let kept = SharedGroup::keep_snapshots(&taken, Some(snapshots));
         kept.map_err(|report| report.in_function(self.schema.function_name(function)).into())
+    }
+
+    async fn restore_all(&self) -> Result<(), Error> {
+        self.snapshot_functions()?;
+        refuse_in_hook("restore")?;
+        let _turn = self.homes[0].group.services.state_changes.lock().await;
+        let mut restores = Vec::new();
+        for group in self.groups() {
+            let kept = group.shared.with_state(|state| state.snapshot(self.object).map(Option::<&_>::cloned));
+            let Some(snapshot) = kept.map_err(|report| *report)? else {
+                let name = &self.schema.name;
+                let problem =
+                    format!("`{name}` has no snapshot to go back to; take one first, or use `restart`");
+                return Err(error(ErrorKind::Config, problem));
+            };
+            restores.push(group.restore(self.object, snapshot));
+        }
+        join_all(restores).await.into_iter().collect()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use rankwise_proto::ids::FunctionId;
 use rankwise_proto::schema::SnapshotFunctions;
+use rankwise_proto::state::StateLayout;
 
 /// Holds when `Self` is `Saved`.
 #[diagnostic::on_unimplemented(
@@ -16,8 +17,9 @@ impl<T> Restores<T> for T {}
 pub const fn snapshot_functions<Saved, Restored: Restores<Saved>>(
     snapshot: FunctionId,
     restore: FunctionId,
+    layout: StateLayout,
 ) -> SnapshotFunctions {
-    SnapshotFunctions { snapshot, restore }
+    SnapshotFunctions { snapshot, restore, layout }
 }
 
 /// Lets the glue ask any type for its roles. A `#[worker]` on the struct hides this with an inherent constant.

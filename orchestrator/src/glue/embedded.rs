@@ -11,8 +11,10 @@ use rankwise_node::os::role::Role;
 use rankwise_proto::error::Error;
 use rankwise_proto::ids::FunctionId;
 use rankwise_proto::schema::WorkerSchema;
+use rankwise_transport::payload::{CodecError, Payload};
 use rankwise_worker::registry::FindType;
 use rankwise_worker::remote::Piece;
+use tokio::sync::mpsc;
 
 use super::send::queue_constructors;
 use super::untyped_call::UntypedCall;
@@ -22,6 +24,7 @@ use crate::api::remote::{self, Remote};
 use crate::batch::arguments::Arguments;
 use crate::boot;
 use crate::config::Config;
+use crate::driver::hooks::Hook;
 use crate::driver::raw_call::{RawCall, Receiver};
 
 pub use super::probe::Cut;
@@ -30,6 +33,8 @@ pub use crate::batch::arguments::{Column, Unsendable};
 pub use crate::batch::collect::{Answers, Averageable, Collected};
 #[cfg(feature = "cli")]
 pub use crate::cli::run_command;
+pub use crate::driver::hooks::HookRun;
+pub use crate::driver::resume::DriverState;
 
 /// Gives the process's exit status.
 pub fn serve_as(role: Role, find_type: FindType) -> i32 {
@@ -53,6 +58,26 @@ pub fn add_groups(cluster: &Cluster, text: String) -> Boxed<()> {
 
 pub fn remove_group(cluster: &Cluster, name: String) -> Boxed<()> {
     cluster::remove_group(cluster.job.clone(), name)
+}
+
+pub fn resize(cluster: &Cluster, group: String, ranks: usize) -> Boxed<()> {
+    cluster::resize(cluster.job.clone(), group, ranks)
+}
+
+pub fn checkpoint(cluster: &Cluster, state: Result<Payload, CodecError>) -> Boxed<()> {
+    cluster::checkpoint(cluster.job.clone(), state)
+}
+
+pub fn resume(cluster: &Cluster) -> Boxed<Option<DriverState>> {
+    cluster::resume(cluster.job.clone())
+}
+
+/// The runs of an `on_restart` hook, until its objects are stopped.
+pub fn hook_runs(group: &Group) -> mpsc::UnboundedReceiver<HookRun> {
+    let (runs, received) = mpsc::unbounded_channel();
+    let start: Hook = Arc::new(move |run| _ = runs.send(run));
+    group.spawn.add_hook(&start);
+    received
 }
 
 /// Waits until all that the ranks have printed so far is shown.

@@ -5,4 +5,5 @@ pub mod embedded;
 pub mod private;
 pub(crate) mod probe;
 pub(crate) mod send;
+mod shards;
 pub(crate) mod untyped_call;

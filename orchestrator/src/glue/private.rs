@@ -17,12 +17,14 @@ pub use crate::glue::checks::{
 pub use crate::glue::embedded;
 pub use crate::glue::probe::{Probe, Whole};
 pub use crate::glue::send::{PythonType, call, launch, spawn, spawn_python};
+pub use crate::glue::shards::{Shards, shards};
 pub use linkme;
 pub use rankwise_proto::failure::Failure;
 pub use rankwise_proto::ids::FunctionId;
 pub use rankwise_proto::schema::{
     ClassDeclaration, FunctionSchema, Language, MethodDeclaration, SnapshotFunctions, Targets, WorkerSchema,
 };
+pub use rankwise_proto::state::StateLayout;
 pub use rankwise_transport::payload::Payload;
 pub use rankwise_worker::invocation::Invocation;
 pub use rankwise_worker::raised::Raised;

@@ -33,7 +33,7 @@ impl UntypedCall {
         Options { timeout, rank, progress }: Options,
         console: Console,
     ) -> Self {
-        raw.options = CallOptions { progress, timeout, rank };
+        raw.options = CallOptions { progress, timeout, rank, ..CallOptions::default() };
         raw.send_if_unsent();
         Self { raw, console }
     }

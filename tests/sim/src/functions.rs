@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use rankwise_proto::ids::FunctionId;
 use rankwise_proto::schema::{FunctionSchema, SnapshotFunctions, Targets, WorkerSchema};
+use rankwise_proto::state::StateLayout;
 
 use crate::scenario::Scenario;
 
@@ -50,7 +51,11 @@ pub fn schema() -> WorkerSchema {
         occurrence: 0,
         language: rankwise_proto::schema::Language::Rust,
         functions: functions.into(),
-        snapshot_functions: Some(SnapshotFunctions { snapshot: SNAPSHOT, restore: RESTORE }),
+        snapshot_functions: Some(SnapshotFunctions {
+            snapshot: SNAPSHOT,
+            restore: RESTORE,
+            layout: StateLayout::PerRank,
+        }),
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rankwise_core::group::GroupSettings;
 use rankwise_proto::ids::JobId;
 use rankwise_proto::mesh::Mesh;
-use rankwise_proto::resources::{Demand, Device, GroupSpec, Ranks, Restart, Roles, Strategy};
+use rankwise_proto::resources::{Demand, Device, Ranks, Strategy};
 
 use crate::context::{Context, millis};
 
@@ -88,16 +88,13 @@ impl Scenario {
     }
 
     pub fn settings(&self) -> GroupSettings {
-        let spec = GroupSpec {
-            mesh: self.mesh(),
-            restart: Restart::Replica,
-            ..GroupSpec::new(Demand::new(GROUP, Device::Gpu, Ranks::Count(self.world_size())), Roles::Every)
-        };
         GroupSettings {
             name: GROUP.to_owned(),
             world_size: self.world_size(),
-            replicas: self.restarts_replicas.then(|| spec.replicas()),
-            has_mesh: self.has_mesh(),
+            mesh: self.mesh(),
+            restarts_replicas: self.restarts_replicas,
+            max_message: u64::MAX,
+            hang_timeout: None,
             max_restarts: self.max_restarts,
             shutdown_grace: self.shutdown_grace,
             straggler_warning: Duration::from_secs(20),

@@ -1,5 +1,6 @@
 //! Whole-system tests across hosts, which are network namespaces.
 
+mod checkpoints;
 mod data;
 mod faults;
 mod launchers;

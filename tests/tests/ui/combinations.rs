@@ -106,4 +106,12 @@ impl SnapshotOption {
     fn f(&self) {}
 }
 
+struct TwoLayouts;
+
+#[worker]
+impl TwoLayouts {
+    #[snapshot(replicated, sharded)]
+    fn f(&self) {}
+}
+
 fn main() {}

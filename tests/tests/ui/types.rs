@@ -82,4 +82,20 @@ impl RoleOnStruct {
     fn f(&self) {}
 }
 
+#[derive(Default)]
+struct Uncut(u64);
+
+#[worker]
+impl Uncut {
+    #[snapshot(sharded)]
+    fn save(&self) -> u64 {
+        self.0
+    }
+
+    #[restore]
+    fn load(&mut self, state: u64) {
+        self.0 = state;
+    }
+}
+
 fn main() {}

@@ -39,6 +39,8 @@ pub enum ErrorKind {
     Stopped,
     /// The head or a node could not be reached, or runs another version.
     Network,
+    /// A checkpoint cannot be written or read, or does not fit the program.
+    Checkpoint,
 }
 
 /// Where a rank's process runs.

@@ -16,5 +16,6 @@ pub mod messages;
 pub mod program;
 pub mod resources;
 pub mod schema;
+pub mod state;
 pub mod token;
 pub mod version;

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::FunctionId;
+use crate::state::StateLayout;
 
 /// Borrowed where the macros wrote it, so that a schema can be a constant and a call copies no text.
 pub type Name = Cow<'static, str>;
@@ -67,6 +68,7 @@ impl WorkerSchema {
 pub struct SnapshotFunctions {
     pub snapshot: FunctionId,
     pub restore: FunctionId,
+    pub layout: StateLayout,
 }
 
 /// Which ranks run a function, and whose results travel.

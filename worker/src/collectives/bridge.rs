@@ -14,6 +14,7 @@ use rankwise_proto::messages::directory::{Directory, Found};
 use rankwise_proto::messages::peer::{Channel, CommunicatorId, Peer, Sequence};
 use rankwise_proto::messages::worker::FromWorker;
 use rankwise_transport::payload::Payload;
+use serde::{Deserialize, Serialize};
 
 use super::team::{Members, Session, Team};
 use super::values::{decode, encode};
@@ -27,7 +28,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(100);
 const SHOWN_AFTER_CANCEL: Duration = Duration::from_millis(250);
 
 pub(super) fn open(scope: &CallScope, roles: [&str; 2]) -> Result<Team, Error> {
-    let whole = Team::whole(scope.identity());
+    let whole = Team::whole(scope);
     let session = Session::new(scope, &whole)?;
     let refuse = |problem: String| Err(error(ErrorKind::Config, problem));
     let [first, second] = roles;
@@ -61,7 +62,7 @@ pub(super) fn open(scope: &CallScope, roles: [&str; 2]) -> Result<Team, Error> {
     } else {
         Payload::default()
     };
-    let (launch, sequence): (LaunchId, Sequence) = match whole.position {
+    let (launch, Side { sequence, world_size }): (LaunchId, Side) = match whole.position {
         0 => session
             .others()
             .try_for_each(|to| session.post(to, signature, met.bytes()))
@@ -69,7 +70,9 @@ pub(super) fn open(scope: &CallScope, roles: [&str; 2]) -> Result<Team, Error> {
         _ => decode(&session.collect(0, signature)?)?,
     };
     let theirs = match fabric.seek(session.sequence, Some(other_role))? {
-        Found::Running(directory) if directory.launch == launch => directory.ranks.len(),
+        Found::Running(directory) if directory.launch == launch && directory.ranks.len() >= world_size => {
+            world_size
+        }
         _ => {
             return Err(error(
                 ErrorKind::Collective,
@@ -77,7 +80,7 @@ pub(super) fn open(scope: &CallScope, roles: [&str; 2]) -> Result<Team, Error> {
             ));
         }
     };
-    let ours = (0..own.world_size).map(|position| session.member(position));
+    let ours = (0..session.size()).map(|position| session.member(position));
     let theirs = (0..theirs).map(|rank| Member { peer: Peer { launch, rank }, sequence });
     let (position, members): (usize, Arc<[Member]>) = if is_first {
         (whole.position, ours.chain(theirs).collect())
@@ -85,6 +88,14 @@ pub(super) fn open(scope: &CallScope, roles: [&str; 2]) -> Result<Team, Error> {
         (theirs.len() + whole.position, theirs.chain(ours).collect())
     };
     Ok(Team { communicator_id: CommunicatorId::Across, members: Members::Listed(members), position })
+}
+
+/// One of the two calls.
+#[derive(Serialize, Deserialize)]
+struct Side {
+    sequence: Sequence,
+    /// While its group is being resized, the directory may list more.
+    world_size: usize,
 }
 
 /// The part of the two ranks 0.
@@ -102,20 +113,20 @@ impl<'a> Meeting<'a> {
         Self { session, fabric, role, is_first, offered: None }
     }
 
-    fn run(mut self) -> Result<(LaunchId, Sequence), Error> {
+    fn run(mut self) -> Result<(LaunchId, Side), Error> {
         let met = self.wait();
         self.fabric.show_meeting(self.session.sequence, None);
         met
     }
 
-    fn wait(&mut self) -> Result<(LaunchId, Sequence), Error> {
+    fn wait(&mut self) -> Result<(LaunchId, Side), Error> {
         let own = self.session.sequence;
         let since = Instant::now();
         let mut warn_after = self.session.scope.identity().group.straggler_warning;
         loop {
             let group = match self.fabric.seek(own, Some(self.role))? {
                 Found::Running(directory) => match self.attempt(&directory)? {
-                    Some(sequence) => return Ok((directory.launch, sequence)),
+                    Some(side) => return Ok((directory.launch, side)),
                     None => directory.group.clone(),
                 },
                 Found::Idle(group) => {
@@ -139,14 +150,14 @@ impl<'a> Meeting<'a> {
         }
     }
 
-    /// The other side's sequence, if the two meet within a moment.
-    fn attempt(&mut self, theirs: &Directory) -> Result<Option<Sequence>, Error> {
+    /// The other side, if the two meet within a moment.
+    fn attempt(&mut self, theirs: &Directory) -> Result<Option<Side>, Error> {
         let fabric = self.fabric;
         let own = self.session.sequence;
         let peer = Peer { launch: theirs.launch, rank: 0 };
-        let own_sequence = encode(&own)?;
+        let own_side = encode(&Side { sequence: own, world_size: self.session.size() })?;
         let tell = |sequence| {
-            fabric.send(own, [(Member { peer, sequence }, own_sequence.bytes())], Channel::Meeting, None)
+            fabric.send(own, [(Member { peer, sequence }, own_side.bytes())], Channel::Meeting, None)
         };
         if self.offered.replace(theirs.launch) != Some(theirs.launch) {
             fabric.offer(own, peer, self.is_first)?;
@@ -157,8 +168,8 @@ impl<'a> Meeting<'a> {
             };
             // The second side's offer came before its acceptance, and must not pass for a later one.
             fabric.take_offer(peer, false, Duration::ZERO);
-            let sequence = decode(&acceptance)?;
-            return tell(sequence).map(|()| Some(sequence));
+            let side: Side = decode(&acceptance)?;
+            return tell(side.sequence).map(|()| Some(side));
         }
         let Some(sequence) = fabric.take_offer(peer, true, LOOK_AGAIN) else {
             return self.unless_crossed(peer);
@@ -172,11 +183,11 @@ impl<'a> Meeting<'a> {
             may_warn: false,
             limit: None,
         };
-        Ok(fabric.try_receive(&awaited).map(|_| sequence))
+        fabric.try_receive(&awaited).map(|(_, confirmation)| decode(&confirmation)).transpose()
     }
 
     /// Two sides that name the roles in opposite orders would wait for each other for ever.
-    fn unless_crossed(&self, peer: Peer) -> Result<Option<Sequence>, Error> {
+    fn unless_crossed(&self, peer: Peer) -> Result<Option<Side>, Error> {
         let own = self.session.sequence;
         match self.fabric.take_offer(peer, self.is_first, Duration::ZERO) {
             Some(sequence) if self.fabric.is_still_in(own, Member { peer, sequence }) => {

@@ -49,7 +49,7 @@ impl fmt::Debug for Comm {
 #[allow(clippy::missing_errors_doc)]
 impl Comm {
     pub(crate) fn of_group(scope: &CallScope) -> Self {
-        Self { scope: scope.clone(), team: Ok(Team::whole(scope.identity())) }
+        Self { scope: scope.clone(), team: Ok(Team::whole(scope)) }
     }
 
     /// This rank's number in this communicator.
@@ -65,7 +65,7 @@ impl Comm {
     /// The ranks of this group that differ from this one only along one axis of its `mesh`.
     #[must_use]
     pub fn axis(&self, name: &str) -> Self {
-        Self { scope: self.scope.clone(), team: Team::along_axis(self.scope.identity(), name) }
+        Self { scope: self.scope.clone(), team: Team::along_axis(&self.scope, name) }
     }
 
     /// A communicator over the ranks of `first`, then those of `second`. This group must serve one of the two

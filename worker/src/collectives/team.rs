@@ -8,7 +8,6 @@ use rankwise_proto::messages::call::CollectiveScope;
 use rankwise_proto::messages::collective::{Collective, Signature, TREE_WIDTH};
 use rankwise_proto::messages::peer::{Channel, CommunicatorId, Peer, Sequence};
 use rankwise_proto::messages::span;
-use rankwise_proto::messages::worker::Identity;
 use rankwise_transport::payload::Payload;
 
 use crate::peers::{Awaited, Fabric, Member};
@@ -40,17 +39,17 @@ pub(crate) struct Team {
 }
 
 impl Team {
-    pub fn whole(identity: &Identity) -> Self {
+    pub fn whole(scope: &CallScope) -> Self {
         Self {
             communicator_id: CommunicatorId::Group,
-            members: Members::Strided(0, 1, identity.group.world_size),
-            position: identity.position.rank,
+            members: Members::Strided(0, 1, scope.world_size()),
+            position: scope.identity().position.rank,
         }
     }
 
-    pub fn along_axis(identity: &Identity, name: &str) -> Result<Self, Error> {
-        let axis = identity.group.mesh.axis(name).map_err(|fault| error(ErrorKind::Config, fault))?;
-        let rank = identity.position.rank;
+    pub fn along_axis(scope: &CallScope, name: &str) -> Result<Self, Error> {
+        let axis = scope.axis(name).map_err(|fault| error(ErrorKind::Config, fault))?;
+        let rank = scope.identity().position.rank;
         Ok(Self {
             communicator_id: CommunicatorId::Axis(axis.index),
             members: Members::Strided(axis.origin(rank), axis.stride, axis.size),

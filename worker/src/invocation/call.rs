@@ -8,7 +8,8 @@ use rankwise_proto::error::ErrorKind;
 use rankwise_proto::failure::Failure;
 use rankwise_proto::ids::{CallId, FunctionId};
 use rankwise_proto::messages::call::{EXPORT_SIZE, MAX_REFERENCES_SIZE};
-use rankwise_transport::payload::{Decoder, Encoder, Payload};
+use rankwise_proto::schema::SnapshotFunctions;
+use rankwise_transport::payload::{CodecError, Decoder, Encoder, Payload, shards};
 
 use super::worker_lane::WorkerLane;
 use crate::context::Context;
@@ -54,6 +55,16 @@ pub struct Invocation {
     pub(crate) arguments: Decoder,
     pub(crate) executor: Rc<Executor>,
     pub(crate) answer: bool,
+    pub(crate) is_saving: bool,
+    pub(crate) snapshot_functions: Option<SnapshotFunctions>,
+}
+
+fn unreadable(name: &str, cause: &CodecError) -> Failure {
+    Failure::new(ErrorKind::Argument, format!("argument `{name}` cannot be read: {cause}"))
+}
+
+fn unsendable(cause: CodecError) -> Failure {
+    Failure::new(ErrorKind::Method, format!("the result cannot be sent: {cause}"))
 }
 
 impl Invocation {
@@ -67,9 +78,7 @@ impl Invocation {
     /// # Errors
     /// When its `Deserialize` refuses what its `Serialize` wrote.
     pub fn argument<T>(&mut self, codec: ValueCodec<T>, name: &str) -> Result<T, Failure> {
-        let unreadable =
-            |error| Failure::new(ErrorKind::Argument, format!("argument `{name}` cannot be read: {error}"));
-        (codec.take)(&mut self.arguments).map_err(unreadable)
+        (codec.take)(&mut self.arguments).map_err(|cause| unreadable(name, &cause))
     }
 
     /// For a caller that does not know beforehand how many arguments there are.
@@ -80,6 +89,16 @@ impl Invocation {
     /// Whether the caller wants this rank's result.
     pub fn is_answer_wanted(&self) -> bool {
         self.answer
+    }
+
+    /// Whether the result goes into a checkpoint, for another run of the program to read.
+    pub fn is_saving(&self) -> bool {
+        self.is_saving
+    }
+
+    /// Of the object that is called.
+    pub fn snapshot_functions(&self) -> Option<SnapshotFunctions> {
+        self.snapshot_functions
     }
 
     /// Runs an `async` function to its end, on this thread.
@@ -94,20 +113,35 @@ impl Invocation {
     pub fn answer<T>(&self, codec: ValueCodec<T>, result: T) -> Result<Payload, Failure> {
         let mut encoder = Encoder::default();
         if self.answer {
-            let refused =
-                |error| Failure::new(ErrorKind::Method, format!("the result cannot be sent: {error}"));
-            (codec.put)(&mut encoder, &result).map_err(refused)?;
+            (codec.put)(&mut encoder, &result).map_err(unsendable)?;
         }
+        self.finish(encoder)
+    }
+
+    /// Makes a shard of the answer of a sharded `#[snapshot]`.
+    ///
+    /// # Errors
+    /// When it would be too large to be given back.
+    pub fn shard(&self, item_count: usize, answer: Payload) -> Result<Payload, Failure> {
+        let shard = shards::shard(item_count, answer);
+        self.check_size(shard.size() + shards::RANGE_SIZE).map(|()| shard)
+    }
+
+    fn finish(&self, encoder: Encoder) -> Result<Payload, Failure> {
         let payload = encoder.finish();
         let references = payload.handles().count();
         if references as u64 * EXPORT_SIZE > MAX_REFERENCES_SIZE {
             return Err(Failure::too_many_references("the result has", references));
         }
+        self.check_size(payload.size()).map(|()| payload)
+    }
+
+    fn check_size(&self, size: u64) -> Result<(), Failure> {
         let limit = self.context.0.identity().group.max_message;
-        if payload.size() <= limit {
-            Ok(payload)
+        if size <= limit || self.is_saving {
+            Ok(())
         } else {
-            Err(Failure::too_large("the result takes", payload.size(), limit))
+            Err(Failure::too_large("the result takes", size, limit))
         }
     }
 

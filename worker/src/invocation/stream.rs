@@ -30,7 +30,7 @@ impl Invocation {
     fn has_peers(&self) -> bool {
         let group = &self.context.0.identity().group;
         match self.context.0.collective_scope() {
-            CollectiveScope::All => group.world_size > 1,
+            CollectiveScope::All => self.context.world_size() > 1,
             CollectiveScope::Replicas(axis) => {
                 group.mesh.0.get(axis).is_some_and(|(_, size)| *size < group.world_size)
             }

@@ -18,7 +18,10 @@ thread_local! {
 
 impl RunningCall {
     pub fn of(request: &Request) -> Self {
-        let is_function = matches!(request.action, Action::Invoke(_) | Action::InvokeConcurrently(_));
+        let is_function = matches!(
+            request.action,
+            Action::Invoke(_) | Action::InvokeConcurrently(_) | Action::Save { .. } | Action::Load
+        );
         Self { call: request.call, collective_scope: is_function.then_some(request.collective_scope) }
     }
 

@@ -51,7 +51,7 @@ impl Endpoint {
             };
         loop {
             let number = signals.next().await;
-            if signals::ENDING.contains(&number) {
+            if signals::ENDING.contains(&number) || signals::PREEMPTING.contains(&number) {
                 let _ = endpoint.cast(Message::Signal(number));
             }
         }

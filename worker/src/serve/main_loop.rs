@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -43,6 +43,7 @@ pub fn serve(identity: Identity, lane: LaneEnd, agent: UnixStream, find_type: Fi
     }
 
     let rank = Arc::new(RankScope {
+        world_size: AtomicUsize::new(identity.group.world_size),
         identity,
         fabric: Some(fabric.clone()),
         lane: Some(lane.memory.clone()),

@@ -5,5 +5,6 @@ mod main_loop;
 mod objects;
 mod panics;
 mod peer_listener;
+mod state_files;
 
 pub use self::main_loop::serve;

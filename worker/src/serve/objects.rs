@@ -10,15 +10,16 @@ use std::time::Instant;
 
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::failure::Failure;
-use rankwise_proto::ids::{CallId, ObjectId};
+use rankwise_proto::ids::{CallId, FunctionId, ObjectId};
 use rankwise_proto::messages::call::{Action, ReplyKind, Request};
 use rankwise_proto::messages::peer::Sequence;
 use rankwise_proto::messages::span::SpanKind;
-use rankwise_proto::schema::{Name, WorkerSchema};
+use rankwise_proto::schema::{Name, SnapshotFunctions, WorkerSchema};
 use rankwise_transport::lane::Frame;
 use rankwise_transport::payload::{Decoder, Payload};
 
 use super::panics::guard;
+use super::state_files;
 use crate::context::Context;
 use crate::invocation::{Executor, Invocation};
 use crate::nccl::{self, RunningCall};
@@ -112,7 +113,14 @@ impl Objects {
                 schema.map(|schema| schema.function_name(*id))
             }
             Action::Destroy => schema.map(WorkerSchema::drop_name),
+            Action::Save { .. } => {
+                schema.and_then(|own| Some(own.function_name(own.snapshot_functions?.snapshot)))
+            }
+            Action::Load => schema.and_then(|own| Some(own.function_name(own.snapshot_functions?.restore))),
+            Action::Verify => Some("resume".into()),
+            Action::Ping => Some("restart".into()),
         };
+        self.rank.world_size.store(request.world_size, Ordering::Relaxed);
         let running = Running { call: request.call, name: name.unwrap_or_default(), start: Instant::now() };
         self.executor.fabric.begin(request.call, running.name.clone(), request.epoch, running.start);
         running
@@ -125,16 +133,31 @@ impl Objects {
             arguments: Decoder::new(arguments),
             executor: self.executor.clone(),
             answer: request.answer,
+            is_saving: matches!(request.action, Action::Save { .. }),
+            snapshot_functions: None,
         }
     }
 
     fn call_of(&self, request: &Request, arguments: Payload) -> Result<Invocation, Failure> {
-        let scope = self.built.get(&request.object).ok_or_else(missing)?.scope.clone();
-        Ok(self.invocation(
-            request,
-            arguments,
-            CallScope::new(scope, Some(request.call), request.collective_scope),
-        ))
+        let built = self.built.get(&request.object).ok_or_else(missing)?;
+        let scope = CallScope::new(built.scope.clone(), Some(request.call), request.collective_scope);
+        let snapshot_functions = built.schema.snapshot_functions;
+        Ok(Invocation { snapshot_functions, ..self.invocation(request, arguments, scope) })
+    }
+
+    fn invoke(
+        &mut self,
+        request: &Request,
+        function: FunctionId,
+        arguments: Payload,
+    ) -> Result<Payload, Failure> {
+        let mut call = self.call_of(request, arguments)?;
+        let object = self.built.get_mut(&request.object).and_then(|built| Rc::get_mut(&mut built.object));
+        guard(|| object.ok_or_else(missing)?.invoke(function, &mut call))
+    }
+
+    fn snapshot_functions(&self, request: &Request) -> Result<SnapshotFunctions, Failure> {
+        self.built.get(&request.object).and_then(|built| built.schema.snapshot_functions).ok_or_else(missing)
     }
 
     /// Carries out an exclusive request.
@@ -143,12 +166,20 @@ impl Objects {
         let result = RunningCall::of(&request).run(|| match &request.action {
             Action::Create { schema, roles } => self.create(&request, schema, roles, payload),
             &(Action::Invoke(function) | Action::InvokeConcurrently(function)) => {
-                self.call_of(&request, payload).and_then(|mut call| {
-                    let object =
-                        self.built.get_mut(&request.object).and_then(|built| Rc::get_mut(&mut built.object));
-                    guard(|| object.ok_or_else(missing)?.invoke(function, &mut call))
-                })
+                self.invoke(&request, function, payload)
             }
+            Action::Save { prefix } => {
+                let SnapshotFunctions { snapshot, layout, .. } = self.snapshot_functions(&request)?;
+                let state = self.invoke(&request, snapshot, payload)?;
+                let rank = self.rank.identity.position.rank;
+                if request.answer { state_files::save(state, layout, prefix, rank) } else { Ok(state) }
+            }
+            Action::Load => {
+                let SnapshotFunctions { restore, layout, .. } = self.snapshot_functions(&request)?;
+                self.invoke(&request, restore, state_files::load(payload, layout)?)
+            }
+            Action::Verify => state_files::verify(&payload),
+            Action::Ping => Ok(Payload::default()),
             Action::Destroy => self
                 .built
                 .remove(&request.object)

@@ -15,6 +15,9 @@ pub const ENDING: [c_int; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
 /// Only the driver knows whether its program handles these, so only there do they end a job.
 pub const OF_THE_PROGRAM: [c_int; 3] = [libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2];
 
+/// With `preemption_grace`, these are a notice, whichever of its processes they reach.
+pub const PREEMPTING: [c_int; 2] = [libc::SIGTERM, libc::SIGUSR1];
+
 /// The pipe that the handler writes to.
 static CAUGHT: AtomicI32 = AtomicI32::new(-1);
 /// The process that listens. A forked child inherits the handler, and nothing that would read the pipe.

@@ -1,5 +1,7 @@
 //! Trains a small network on handwritten digits, with each batch shared out over the ranks.
 //!
+//! With `--checkpoints DIR`, a run that is preempted or killed goes on where it was when it is started again.
+//!
 //! The data is the UCI "Optical Recognition of Handwritten Digits" set by E. Alpaydin and C. Kaynak, as the
 //! smartcore crate ships it.
 
@@ -7,6 +9,7 @@ mod gpu;
 mod network;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Parser;
 use rankwise::{Cluster, Config, Context, Device, ErrorKind, GroupConfig, ReduceOp, worker};
@@ -18,8 +21,10 @@ const BATCH: usize = 64;
 const RATE: f32 = 0.5;
 /// The digits after these are kept for the test.
 const TRAINING_DIGITS: u32 = 1500;
-const SNAPSHOT_EVERY: u64 = 10;
+const CHECKPOINT_EVERY: u64 = 10;
 const RESTARTS: usize = 3;
+/// Under the 30 s after which Slurm and Kubernetes kill a job, by default.
+const PREEMPTION_GRACE: Duration = Duration::from_secs(20);
 
 struct Trainer {
     digits: Digits,
@@ -56,7 +61,7 @@ impl Trainer {
         network::test(&self.weights, &self.digits, &rows)
     }
 
-    #[snapshot]
+    #[snapshot(replicated)]
     fn save(&self) -> Vec<f32> {
         self.weights.clone()
     }
@@ -78,18 +83,22 @@ struct Options {
     config: Option<PathBuf>,
     #[arg(long, default_value_t = 300)]
     steps: u64,
+    /// A folder that all nodes see. Without it, checkpoints last only as long as this run
+    #[arg(long)]
+    checkpoints: Option<PathBuf>,
     /// Kill the last rank before this step
     #[arg(long)]
     kill_at: Option<u64>,
 }
 
-/// Runs the steps from `saved` on, and moves `saved` up with each snapshot.
+/// Runs the steps from `step` on, up to the last or to a notice of preemption.
 async fn train(
+    cluster: &Cluster,
     trainer: &TrainerGroup,
     options: &mut Options,
-    saved: &mut u64,
-) -> Result<(f64, f64), rankwise::Error> {
-    for step in *saved..options.steps {
+    mut step: u64,
+) -> Result<(), rankwise::Error> {
+    while step < options.steps {
         if options.kill_at.take_if(|at| *at == step).is_some() {
             rankwise::testing::kill(trainer, trainer.world_size() - 1).await?;
         }
@@ -99,36 +108,44 @@ async fn train(
         if step % 50 == 0 {
             println!("step {step}: loss {loss:.4}");
         }
-        if (step + 1) % SNAPSHOT_EVERY == 0 {
-            trainer.snapshot().await?;
-            *saved = step + 1;
+        step += 1;
+        let is_preempted = cluster.is_preempted();
+        if step % CHECKPOINT_EVERY == 0 || step == options.steps || is_preempted {
+            cluster.checkpoint(&step).await?;
+        }
+        if is_preempted {
+            println!("preempted, and saved at step {step}");
+            return Ok(());
         }
     }
-    trainer.test((TRAINING_DIGITS..network::DIGITS).collect()).await
+    let (loss, right) = trainer.test((TRAINING_DIGITS..network::DIGITS).collect()).await?;
+    println!("final loss {loss:.6}, and {:.1}% right, on digits that it has not seen", right * 100.0);
+    Ok(())
 }
 
 #[rankwise::main]
 async fn main() -> anyhow::Result<()> {
     let mut options = Options::parse();
     let on_cpus = GroupConfig::new("trainer", Device::Cpu).ranks(options.ranks).max_restarts(RESTARTS);
-    let config =
-        options.config.as_ref().map_or_else(|| Config::builder().group(on_cpus).build(), Config::load)?;
-    let cluster = Cluster::start(config).await?;
+    let config = match &options.config {
+        Some(file) => Config::load(file)?,
+        None => Config::builder().group(on_cpus).preemption_grace(PREEMPTION_GRACE).build()?,
+    };
+    let temporary = tempfile::tempdir()?;
+    let folder = options.checkpoints.as_deref().unwrap_or(temporary.path());
+    let cluster = Cluster::start(config.with_checkpoint_dir(folder)).await?;
     let trainer = TrainerGroup::spawn(&cluster).await?;
 
-    let (mut saved, mut losses) = (0, 0);
-    let (loss, right) = loop {
-        match train(&trainer, &mut options, &mut saved).await {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::WorkerLost | ErrorKind::Restarted)
-                    && losses < RESTARTS =>
-            {
-                losses += 1;
-                println!("resuming from step {saved}");
-            }
+    // This ends too when the group has no restart left, for then `resume` fails.
+    loop {
+        let step = cluster.resume().await?.unwrap_or(0);
+        if step > 0 {
+            println!("resuming from step {step}");
+        }
+        match train(&cluster, &trainer, &mut options, step).await {
+            Err(error) if matches!(error.kind(), ErrorKind::WorkerLost | ErrorKind::Restarted) => {}
             outcome => break outcome?,
         }
-    };
-    println!("final loss {loss:.6}, and {:.1}% right, on digits that it has not seen", right * 100.0);
+    }
     Ok(cluster.shutdown().await?)
 }

@@ -8,7 +8,7 @@ use rankwise_proto::ids::{CallId, MAX_IN_FLIGHT};
 use slab::Slab;
 
 use super::call::{PendingCall, Stage};
-use super::loads::Loads;
+use super::loads::{Availability, Loads};
 use super::overtaking::Overtaking;
 use super::submission::{CallKey, CallKind, QueueClass};
 
@@ -41,6 +41,8 @@ pub(super) enum Readiness {
 
 pub(super) struct Admission {
     pub gate: Gate,
+    /// Calls after this sequence number were cut for processes that a resize has yet to start.
+    pub fence: Option<u64>,
     pub loads: Loads,
     /// By class and sequence number.
     queued: BTreeMap<(QueueClass, u64), CallKey>,
@@ -62,6 +64,7 @@ impl Admission {
     pub fn new(world_size: usize) -> Self {
         Self {
             gate: Gate::Shut,
+            fence: None,
             loads: Loads::new(world_size),
             queued: BTreeMap::new(),
             queued_size: 0,
@@ -123,16 +126,22 @@ impl Admission {
         heads
     }
 
+    fn may_pass<P>(&self, call: &PendingCall<P>) -> bool {
+        match self.gate {
+            _ if call.submission.kind == CallKind::Rebuild => true,
+            Gate::Open => self.fence.is_none_or(|last| call.sequence <= last),
+            Gate::Draining(last) => call.sequence <= last,
+            Gate::Shut => {
+                call.submission.scheduling.is_from_hook && self.loads.availability(0) == Availability::Hooks
+            }
+            Gate::Interrupted => false,
+        }
+    }
+
     /// Whether the call could go now, if no other were queued.
     pub fn readiness<P>(&self, call: &PendingCall<P>) -> Readiness {
         let submission = &call.submission;
-        let may_pass = match self.gate {
-            _ if submission.kind == CallKind::Rebuild => true,
-            Gate::Open => true,
-            Gate::Draining(last) => call.sequence <= last,
-            Gate::Shut | Gate::Interrupted => false,
-        };
-        if !may_pass || self.in_flight.len() >= MAX_IN_FLIGHT {
+        if !self.may_pass(call) || self.in_flight.len() >= MAX_IN_FLIGHT {
             return Readiness::NoRoom;
         }
         if self.in_flight.len() >= MAX_IN_FLIGHT - RESERVED_SLOTS
@@ -160,7 +169,8 @@ impl Admission {
     /// The queued call that can go now, and the replica that is chosen for it.
     pub fn next<P>(&self, calls: &Slab<PendingCall<P>>) -> Option<(CallKey, Option<usize>)> {
         let mut heads = self.heads();
-        heads.sort_by_key(|&(class, sequence, _)| (class != QueueClass::Rebuild, sequence));
+        heads.retain(|&(.., key)| self.may_pass(&calls[key.0]));
+        heads.sort_by_key(|&(class, sequence, _)| (class.min(QueueClass::Exclusive), sequence));
         let holding = self.overtaking.as_ref().filter(|overtaking| overtaking.held_until().is_some());
         for (passed, (class, sequence, key)) in heads.into_iter().enumerate() {
             match self.readiness(&calls[key.0]) {
@@ -181,14 +191,15 @@ impl Admission {
 
     /// Whether it waits for a restart, so that holding others back would not help it.
     pub fn lacks_ranks<P>(&self, call: &PendingCall<P>) -> bool {
-        call.submission.scheduling.any.is_none() && call.silent_ranks().any(|rank| self.loads.is_down(rank))
+        let submission = &call.submission;
+        submission.scheduling.any.is_none()
+            && call.silent_ranks().any(|rank| !self.loads.is_available_for(rank, submission))
     }
 
     /// Looks at whether concurrent calls may still pass the first exclusive one. Call it when one has ended.
     pub fn review_overtaking<P>(&mut self, now: Instant, calls: &Slab<PendingCall<P>>) {
-        let class = QueueClass::Exclusive;
-        let first =
-            self.queued.range((class, 0)..=(class, u64::MAX)).next().filter(|_| !self.concurrent.is_empty());
+        let mut exclusive = self.queued.range((QueueClass::Hook, 0)..=(QueueClass::Exclusive, u64::MAX));
+        let first = exclusive.next().filter(|_| !self.concurrent.is_empty());
         let Some((&(_, sequence), key)) = first else {
             self.overtaking = None;
             return;
@@ -217,7 +228,7 @@ impl Admission {
     }
 
     pub fn enqueue<P>(&mut self, key: CallKey, call: &PendingCall<P>) {
-        self.queued.insert((call.submission.class(), call.sequence), key);
+        self.queued.insert((call.submission.queue(), call.sequence), key);
         self.queued_size += call.submission.size;
     }
 
@@ -241,7 +252,7 @@ impl Admission {
         let class = call.submission.class();
         match std::mem::replace(&mut call.stage, Stage::Over) {
             Stage::Queued => {
-                if self.queued.remove(&(class, call.sequence)).is_some() {
+                if self.queued.remove(&(call.submission.queue(), call.sequence)).is_some() {
                     self.queued_size -= call.submission.size;
                 }
             }
@@ -261,7 +272,7 @@ impl Admission {
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixtures::{call_to, concurrent_to};
+    use super::super::fixtures::{call_to, concurrent_to, from_hook};
     use super::super::submission::Submission;
     use super::*;
 
@@ -306,6 +317,13 @@ mod tests {
     fn concurrent_calls_pass_a_held_call_and_exclusive_ones_do_not() {
         let calls = [concurrent_to(&[0], 1, 9), call_to(&[0]), call_to(&[1]), concurrent_to(&[0], 1, 9)];
         assert_eq!(sent(Gate::Open, calls), [0, 3]);
+    }
+
+    #[test]
+    fn a_hooks_call_goes_first_but_not_to_ranks_that_are_not_rebuilt() {
+        assert_eq!(sent(Gate::Open, [call_to(&[0]), from_hook(call_to(&[0]))]), [1, 0]);
+        assert_eq!(sent(Gate::Shut, [from_hook(call_to(&[0]))]), []);
+        assert_eq!(sent(Gate::Draining(1), [call_to(&[0]), from_hook(call_to(&[0]))]), [0]);
     }
 
     #[test]

@@ -100,6 +100,18 @@ pub(super) fn cut_short<P>(call: &PendingCall<P>) -> Option<Report> {
     may_lack_items.then(|| Report::new(ErrorKind::Stopped, "the stream was stopped before its end"))
 }
 
+pub(super) fn cut_for_another_size<P>(call: &PendingCall<P>, world_size: usize) -> Report {
+    let (kind, what) = match call.was_sent_before {
+        true => (ErrorKind::WorkerLost, "cannot run again"),
+        false => (ErrorKind::Restarted, "did not run"),
+    };
+    let cut_for = call.submission.world_size;
+    let message = format!(
+        "this call {what}, because it was cut for {cut_for} ranks, and the group now has {world_size}"
+    );
+    Report::new(kind, message)
+}
+
 /// What a call waits for, other than its own ranks' work.
 pub(super) enum Obstacle<'a, P> {
     None,

@@ -123,6 +123,13 @@ impl<P: Clone + Default> PendingCall<P> {
         self.was_sent_before = true;
     }
 
+    /// See [`Submission::fit`].
+    pub(super) fn fit(&mut self, world_size: usize) -> bool {
+        let fits = self.submission.fit(world_size);
+        self.replies = Replies::none(self.submission.parts.len());
+        fits
+    }
+
     /// Returns the rank's part, unless it has none or has replied before.
     pub(super) fn on_reply(&mut self, rank: usize, result: Result<P, Failure>) -> Option<usize> {
         let part = self.part_of(rank).filter(|&part| self.replies.results[part].is_none())?;

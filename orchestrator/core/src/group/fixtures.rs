@@ -8,13 +8,22 @@ use rankwise_proto::failure::Failure;
 use rankwise_proto::ids::{FunctionId, ObjectId};
 use rankwise_proto::messages::call::Action;
 use rankwise_proto::schema::{FunctionSchema, SnapshotFunctions, WorkerSchema};
+use rankwise_proto::state::StateLayout;
 
 use super::admission::Gate;
 use super::objects::Blueprint;
+use super::snapshot::StateCodec;
 use super::submission::{CallKey, CallKind, Part, Submission};
 use super::table::CallTable;
 
 pub const OBJECT: ObjectId = ObjectId(1);
+
+/// A shard is its number of items, and takes as many bytes.
+pub const CODEC: StateCodec<u32> = StateCodec {
+    item_count: |shard| *shard as usize,
+    of_shards: |items, _| items.len() as u32,
+    size: |state| u64::from(*state),
+};
 
 pub fn millis(count: u64) -> Instant {
     // There is no other way to get an `Instant`. Only differences from it are used.
@@ -29,7 +38,12 @@ pub fn seconds(count: u64) -> Instant {
 
 pub fn call_to(ranks: &[usize]) -> Submission<u32> {
     let parts = Part::for_ranks(ranks.iter().copied(), &7, true);
-    Submission::plain(OBJECT, Action::Invoke(FunctionId(0)), "W::f".into(), CallKind::Once, parts)
+    Submission::plain(OBJECT, Action::Invoke(FunctionId(0)), "W::f".into(), CallKind::Once, parts, 2)
+}
+
+pub fn from_hook(mut call: Submission<u32>) -> Submission<u32> {
+    call.scheduling.is_from_hook = true;
+    call
 }
 
 pub fn retry_to(ranks: &[usize]) -> Submission<u32> {
@@ -45,13 +59,21 @@ pub fn concurrent_to(ranks: &[usize], function: u16, limit: usize) -> Submission
 }
 
 pub fn blueprint() -> Blueprint<u32> {
+    blueprint_with(StateLayout::PerRank)
+}
+
+pub fn blueprint_with(layout: StateLayout) -> Blueprint<u32> {
     let schema = WorkerSchema {
         module: "tests".into(),
         name: "W".into(),
         occurrence: 0,
         language: rankwise_proto::schema::Language::Rust,
         functions: ["W::f", "W::save", "W::load"].map(FunctionSchema::plain).to_vec().into(),
-        snapshot_functions: Some(SnapshotFunctions { snapshot: FunctionId(1), restore: FunctionId(2) }),
+        snapshot_functions: Some(SnapshotFunctions {
+            snapshot: FunctionId(1),
+            restore: FunctionId(2),
+            layout,
+        }),
     };
     Blueprint { schema: Arc::new(schema), roles: Vec::new(), arguments: 1, size: 0 }
 }

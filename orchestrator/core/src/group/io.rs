@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use rankwise_proto::error::{RankLocation, Report};
 use rankwise_proto::failure::Failure;
-use rankwise_proto::ids::{CallId, NodeId};
-use rankwise_proto::mesh::Axis;
-use rankwise_proto::messages::call::{Request, Signal};
+use rankwise_proto::ids::{CallId, NodeId, ObjectId};
+use rankwise_proto::mesh::{Axis, Mesh, REPLICA_AXIS};
+use rankwise_proto::messages::call::{CollectiveScope, Request, Signal};
 use rankwise_proto::messages::worker::StopMode;
 use rankwise_proto::schema::Language;
 
@@ -15,25 +15,45 @@ use super::submission::{CallKey, Part, PerRank};
 #[derive(Clone, Debug)]
 pub struct GroupSettings {
     pub name: String,
+    /// How many ranks have processes, or are getting them.
     pub world_size: usize,
-    /// With `restart: replica`, the axis along which each coordinate is one replica. Without, the group is replica 0.
-    pub replicas: Option<Axis>,
-    /// Whether that axis belongs to a mesh, whose other axes have collectives.
-    pub has_mesh: bool,
+    /// As the config has it, whatever the size is now.
+    pub mesh: Mesh,
+    /// With `restart: replica`. Without, the whole group is replica 0.
+    pub restarts_replicas: bool,
     pub max_restarts: usize,
+    pub max_message: u64,
     pub shutdown_grace: Duration,
     pub straggler_warning: Duration,
+    pub hang_timeout: Option<Duration>,
 }
 
 impl GroupSettings {
-    pub fn replica_of(&self, rank: usize) -> usize {
-        self.replicas.map_or(0, |axis| axis.coordinate(rank))
+    /// The axis along which each coordinate is one replica.
+    pub fn replicas(&self) -> Axis {
+        if !self.restarts_replicas {
+            return Axis { index: 0, size: 1, stride: self.world_size };
+        }
+        let each_rank = Axis { index: 0, size: self.world_size, stride: 1 };
+        self.mesh.axis_among(REPLICA_AXIS, self.world_size).unwrap_or(each_rank)
     }
 
     /// The ranks of one replica, or of all. They ascend.
     pub fn ranks_of(&self, replica: Option<usize>) -> Vec<usize> {
-        let is_meant = |rank: &usize| replica.is_none_or(|replica| self.replica_of(*rank) == replica);
+        let axis = self.replicas();
+        let is_meant = |rank: &usize| replica.is_none_or(|replica| axis.coordinate(*rank) == replica);
         (0..self.world_size).filter(is_meant).collect()
+    }
+
+    /// Of a call to whole replicas, which have so many ranks together.
+    pub(super) fn scope_of(&self, rank_count: usize) -> CollectiveScope {
+        if rank_count == self.world_size {
+            CollectiveScope::All
+        } else if self.mesh.0.is_empty() {
+            CollectiveScope::Few
+        } else {
+            CollectiveScope::Replicas(self.replicas().index)
+        }
     }
 }
 
@@ -100,6 +120,12 @@ pub enum GroupEvent {
     ReplicaStopped { start: StartId, replica: usize },
     /// Answers [`ProcessAction::Stop`], with the ranks that had to be signalled, or with the process that survives.
     Stopped(Result<Vec<usize>, Box<Report>>),
+    /// Answers [`ProcessAction::RunHooks`], with what the first that failed has said.
+    HooksRan { start: StartId, result: Result<(), String> },
+    /// Answers [`ProcessAction::TraceHang`]. The cause names one of this group's ranks.
+    Hung { call: CallId, cause: Report },
+    /// Answers [`ProcessAction::PauseCutting`].
+    CuttingPaused,
     /// The user will not wait for the grace.
     Hurry,
     /// Nothing carries out this group's [`ProcessAction`]s any more.
@@ -130,9 +156,25 @@ pub enum ProcessAction {
     Start {
         start: StartId,
         replica: Option<usize>,
+        /// The group's size, as these processes are to know it.
+        world_size: usize,
         restart_count: usize,
         language: Language,
     },
+    /// Runs the `on_restart` hooks of these objects, one after another.
+    RunHooks {
+        start: StartId,
+        objects: Vec<ObjectId>,
+    },
+    /// Finds the rank that `cause`'s rank waits for, if it does, and adds its last output.
+    TraceHang {
+        call: CallId,
+        cause: Report,
+    },
+    /// Asks for a moment in which no call has been cut and not yet submitted, since the size for calls is to change.
+    PauseCutting,
+    /// The resize is over. After a failure, the group has its old size.
+    ResizeEnded(Result<(), Box<Report>>),
     /// Adds the blamed rank's last output to `cause`, and gives it back as [`GroupEvent::Lost`].
     Explain {
         start: StartId,

@@ -6,13 +6,29 @@ use rankwise_proto::mesh::Axis;
 
 use super::submission::{QueueClass, Submission};
 
+/// Which calls a rank takes, besides rebuilds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Availability {
+    #[default]
+    All,
+    /// Its objects are rebuilt, and their hooks have yet to end.
+    Hooks,
+    /// Its replica is being started or stopped.
+    None,
+}
+
+impl Availability {
+    fn allows<P>(self, call: &Submission<P>) -> bool {
+        self == Self::All || (self == Self::Hooks && call.scheduling.is_from_hook)
+    }
+}
+
 #[derive(Clone, Default)]
 struct Load {
     calls: usize,
     /// By class. A class with none is absent.
     concurrent: BTreeMap<QueueClass, usize>,
-    /// Its replica is being restarted.
-    is_down: bool,
+    availability: Availability,
 }
 
 impl Load {
@@ -20,7 +36,7 @@ impl Load {
         let class = call.class();
         match call.scheduling.concurrent {
             _ if class == QueueClass::Rebuild => true,
-            _ if self.is_down => false,
+            _ if !self.availability.allows(call) => false,
             Some(limit) => self.concurrent.get(&class).is_none_or(|count| *count < limit),
             // Behind even one call, it might wait while another rank stands idle.
             None if call.scheduling.any.is_some() => self.calls == 0,
@@ -48,13 +64,31 @@ impl Loads {
         self.by_rank[rank].calls
     }
 
-    pub fn is_down(&self, rank: usize) -> bool {
-        self.by_rank[rank].is_down
+    /// The most ranks that the group has had, or been about to have.
+    pub fn rank_count(&self) -> usize {
+        self.by_rank.len()
     }
 
-    pub fn set_down(&mut self, ranks: &[usize], is_down: bool) {
+    pub fn make_room_for(&mut self, world_size: usize) {
+        let absent = Load { availability: Availability::None, ..Load::default() };
+        self.by_rank.resize(world_size.max(self.rank_count()), absent);
+    }
+
+    pub fn availability(&self, rank: usize) -> Availability {
+        self.by_rank[rank].availability
+    }
+
+    pub fn is_down(&self, rank: usize) -> bool {
+        self.availability(rank) != Availability::All
+    }
+
+    pub fn is_available_for<P>(&self, rank: usize, call: &Submission<P>) -> bool {
+        self.availability(rank).allows(call)
+    }
+
+    pub fn set_availability(&mut self, ranks: &[usize], availability: Availability) {
         for &rank in ranks {
-            self.by_rank[rank].is_down = is_down;
+            self.by_rank[rank].availability = availability;
         }
     }
 
@@ -134,7 +168,7 @@ mod tests {
     fn replicas_that_are_up_and_idle_take_turns() {
         let axis = Axis { index: 0, size: 3, stride: 2 };
         let mut loads = Loads::new(6);
-        loads.set_down(&[2, 3], true);
+        loads.set_availability(&[2, 3], Availability::None);
         let mut send = || {
             let mut call = call_to(&[0, 1]);
             call.scheduling.any = Some(axis);

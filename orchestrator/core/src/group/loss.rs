@@ -8,6 +8,7 @@ use rankwise_proto::error::Report;
 
 use super::blame;
 use super::call::Stage;
+use super::loads::Availability;
 use super::objects::Objects;
 use super::submission::{CallKey, CallKind, PerRank};
 use super::table::CallTable;
@@ -92,7 +93,7 @@ impl<P: Clone + Default> Loss<'_, P> {
     /// their other ranks have answered.
     pub fn of_replica(&mut self, now: Instant, ranks: &[usize]) {
         let was_serving = ranks.iter().any(|&rank| !self.table.admission.loads.is_down(rank));
-        self.table.admission.loads.set_down(ranks, true);
+        self.table.admission.loads.set_availability(ranks, Availability::None);
         if was_serving {
             self.table.losses += 1;
             self.objects.note_restart(self.cause, Some(ranks));
@@ -163,11 +164,11 @@ impl<P: Clone + Default> Loss<'_, P> {
         let call = &self.table.get(key).submission;
         match call.kind {
             CallKind::Destroy => self.table.complete(key, Ok(PerRank::new()), None),
-            CallKind::Once => {
+            CallKind::Once if !call.scheduling.is_from_hook => {
                 let notice = self.objects.notice(call.object).map(|notice| notice.id);
                 self.table.complete(key, Err(report), notice);
             }
-            CallKind::Retry | CallKind::Build | CallKind::Rebuild => {
+            CallKind::Once | CallKind::Retry | CallKind::Build | CallKind::Rebuild => {
                 self.table.complete(key, Err(report), None)
             }
         }

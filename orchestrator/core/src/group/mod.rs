@@ -8,10 +8,11 @@
 //! | `submission`, `io` | Nothing: they say what goes in and what comes out |
 //! | `stream`, `call` | One pending call |
 //! | `loads`, `overtaking`, `admission` | The queue, the calls in flight, and which call goes next |
-//! | `blame`, `table`, `stragglers` | All pending calls and their deadlines |
-//! | `objects` | What each spawn needs to be built again, and whether its callers know of a restart |
+//! | `blame`, `table`, `stragglers`, `hangs` | All pending calls and their deadlines |
+//! | `snapshot`, `objects` | What each spawn needs to be built again, and whether its callers know of a restart |
 //! | `loss` | Nothing: it decides what a loss does to each call |
-//! | `restart`, `starts` | The budget of restarts, and how far each start of processes has come |
+//! | `restart`, `rebuilds`, `starts` | The budget of restarts, and how far each start of processes has come |
+//! | `resize` | How far a change of size has come |
 //! | `state` | The group's phase, and all of the above |
 
 mod admission;
@@ -19,13 +20,17 @@ mod blame;
 mod call;
 #[cfg(test)]
 mod fixtures;
+mod hangs;
 mod io;
 mod loads;
 mod loans;
 mod loss;
 mod objects;
 mod overtaking;
+mod rebuilds;
+mod resize;
 mod restart;
+mod snapshot;
 mod starts;
 mod state;
 mod stragglers;
@@ -40,8 +45,10 @@ pub use self::io::{
     CallAction, GroupEvent, GroupSettings, ProcessAction, RankEvent, Reach, StartId, StopReason,
 };
 pub use self::loans::Loans;
-pub use self::objects::Blueprint;
+pub use self::objects::{Blueprint, StatefulObject};
+pub(crate) use self::resize::bound_to_ranks;
 pub use self::restart::RestartPolicy;
+pub use self::snapshot::{Snapshot, StateCodec, snapshot_call};
 pub use self::state::GroupState;
 pub use self::stragglers::RankBacklog;
 pub use self::submission::{

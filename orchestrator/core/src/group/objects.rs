@@ -7,9 +7,11 @@ use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::ObjectId;
 use rankwise_proto::messages::call::Action;
 use rankwise_proto::schema::{Language, WorkerSchema};
+use rankwise_proto::state::StateLayout;
 
 use super::call::NoticeId;
-use super::submission::{CallKind, Completed, Part, Submission};
+use super::snapshot::Snapshot;
+use super::submission::{CallKind, Part, Submission};
 
 /// How to build one spawn's objects in one device group.
 #[derive(Clone, Debug)]
@@ -24,14 +26,24 @@ pub struct Blueprint<P> {
 impl<P: Clone> Blueprint<P> {
     /// The call of its constructor.
     pub(super) fn build(&self, id: ObjectId, world_size: usize) -> Submission<P> {
-        Submission { size: self.size, ..self.create(id, 0..world_size, CallKind::Build) }
+        let ranks = Vec::from_iter(0..world_size);
+        Submission { size: self.size, ..self.create(id, &ranks, world_size, CallKind::Build) }
     }
 
-    fn create(&self, id: ObjectId, ranks: impl Iterator<Item = usize>, kind: CallKind) -> Submission<P> {
+    fn create(&self, id: ObjectId, ranks: &[usize], world_size: usize, kind: CallKind) -> Submission<P> {
         let action = Action::Create { schema: self.schema.clone(), roles: self.roles.clone() };
-        let parts = Part::for_ranks(ranks, &self.arguments, false);
-        Submission::plain(id, action, self.schema.constructor_name(), kind, parts)
+        let parts = Part::for_ranks(ranks.iter().copied(), &self.arguments, false);
+        Submission::plain(id, action, self.schema.constructor_name(), kind, parts, world_size)
     }
+}
+
+/// An object that has been built, and has a `#[snapshot]`.
+#[derive(Clone, Debug)]
+pub struct StatefulObject {
+    pub id: ObjectId,
+    pub schema: Arc<WorkerSchema>,
+    pub roles: Vec<String>,
+    pub layout: StateLayout,
 }
 
 /// The news of a restart, which a spawn's callers must get once.
@@ -52,7 +64,9 @@ impl RestartNotice {
         let relies_on = |ranks: &BTreeSet<usize>| {
             call.scheduling.any.is_none() && call.parts.iter().any(|part| ranks.contains(&part.rank))
         };
-        call.kind == CallKind::Once && self.ranks.as_ref().is_none_or(relies_on)
+        call.kind == CallKind::Once
+            && !call.scheduling.is_from_hook
+            && self.ranks.as_ref().is_none_or(relies_on)
     }
 
     /// For a call that did not run.
@@ -68,22 +82,20 @@ enum Life {
     /// Its constructor is queued or running, or has failed and awaits the spawn's clean-up.
     Building,
     Live,
-    /// Its processes are gone for good.
-    Lost(Box<Report>),
-}
-
-struct Snapshot<P> {
-    /// Of the call that took it.
-    sequence: u64,
-    /// By rank.
-    states: Vec<(usize, P)>,
+    /// Its processes are gone, and only the program can ask for new ones.
+    Lost {
+        cause: Box<Report>,
+        was_built: bool,
+    },
 }
 
 struct Object<P> {
     blueprint: Blueprint<P>,
     life: Life,
-    snapshot: Option<Snapshot<P>>,
+    /// With the sequence number of the call that took or restored it.
+    snapshot: Option<(u64, Snapshot<P>)>,
     notice: Option<RestartNotice>,
+    has_hook: bool,
 }
 
 impl<P> Object<P> {
@@ -92,12 +104,21 @@ impl<P> Object<P> {
     }
 
     fn is_lost(&self) -> bool {
-        matches!(self.life, Life::Lost(_))
+        matches!(self.life, Life::Lost { .. })
+    }
+
+    fn stateful(&self, id: ObjectId) -> Option<StatefulObject> {
+        let Blueprint { schema, roles, .. } = &self.blueprint;
+        Some(StatefulObject {
+            id,
+            schema: schema.clone(),
+            roles: roles.clone(),
+            layout: schema.snapshot_functions?.layout,
+        })
     }
 }
 
 pub(super) struct Objects<P> {
-    world_size: usize,
     by_id: BTreeMap<ObjectId, Object<P>>,
     last_notice: u64,
     /// Why no more can be made.
@@ -105,15 +126,18 @@ pub(super) struct Objects<P> {
 }
 
 impl<P: Clone + Default> Objects<P> {
-    pub fn new(world_size: usize) -> Self {
-        Self { world_size, by_id: BTreeMap::new(), last_notice: 0, closed: None }
+    pub fn new() -> Self {
+        Self { by_id: BTreeMap::new(), last_notice: 0, closed: None }
     }
 
     /// Remembers a spawn, unless the group is closed. Gives the call of its constructor.
-    pub fn add(&mut self, id: ObjectId, blueprint: Blueprint<P>) -> Submission<P> {
-        let build = blueprint.build(id, self.world_size);
+    pub fn add(&mut self, id: ObjectId, blueprint: Blueprint<P>, world_size: usize) -> Submission<P> {
+        let build = blueprint.build(id, world_size);
         if self.closed.is_none() {
-            self.by_id.insert(id, Object { blueprint, life: Life::Building, snapshot: None, notice: None });
+            self.by_id.insert(
+                id,
+                Object { blueprint, life: Life::Building, snapshot: None, notice: None, has_hook: false },
+            );
         }
         build
     }
@@ -125,15 +149,16 @@ impl<P: Clone + Default> Objects<P> {
     }
 
     /// Forgets a spawn. Gives the call that drops it, unless its processes are gone anyway.
-    pub fn remove(&mut self, id: ObjectId) -> Option<Submission<P>> {
+    pub fn remove(&mut self, id: ObjectId, world_size: usize) -> Option<Submission<P>> {
         let object = self.by_id.remove(&id).filter(|object| !object.is_lost())?;
-        let parts = Part::for_ranks(0..self.world_size, &P::default(), false);
+        let parts = Part::for_ranks(0..world_size, &P::default(), false);
         Some(Submission::plain(
             id,
             Action::Destroy,
             object.blueprint.schema.drop_name(),
             CallKind::Destroy,
             parts,
+            world_size,
         ))
     }
 
@@ -155,6 +180,38 @@ impl<P: Clone + Default> Objects<P> {
 
     pub fn is_live(&self, id: ObjectId) -> bool {
         self.by_id.get(&id).is_some_and(Object::is_live)
+    }
+
+    /// Oldest first.
+    pub fn live(&self) -> Vec<ObjectId> {
+        self.by_id.iter().filter(|(_, object)| object.is_live()).map(|(&id, _)| id).collect()
+    }
+
+    /// Those with a `#[snapshot]` that have been built, or with `are_unbuilt_wanted` all. Oldest first.
+    pub fn stateful(&self, are_unbuilt_wanted: bool) -> Vec<StatefulObject> {
+        let is_built =
+            |object: &Object<P>| matches!(object.life, Life::Live | Life::Lost { was_built: true, .. });
+        let wanted = self.by_id.iter().filter(|(_, object)| are_unbuilt_wanted || is_built(object));
+        wanted.filter_map(|(&id, object)| object.stateful(id)).collect()
+    }
+
+    pub fn schema(&self, id: ObjectId) -> Option<&Arc<WorkerSchema>> {
+        Some(&self.by_id.get(&id)?.blueprint.schema)
+    }
+
+    pub fn add_hook(&mut self, id: ObjectId) {
+        if let Some(object) = self.by_id.get_mut(&id) {
+            object.has_hook = true;
+        }
+    }
+
+    /// The live ones that have a hook, oldest first.
+    pub fn hooked(&self) -> Vec<ObjectId> {
+        self.by_id
+            .iter()
+            .filter(|(_, object)| object.is_live() && object.has_hook)
+            .map(|(&id, _)| id)
+            .collect()
     }
 
     pub fn need_processes(&self) -> bool {
@@ -187,7 +244,7 @@ impl<P: Clone + Default> Objects<P> {
         }
         match self.by_id.get(&call.object) {
             None => Some((self.stopped(), None)),
-            Some(Object { life: Life::Lost(cause), .. }) => Some((Report::clone(cause), None)),
+            Some(Object { life: Life::Lost { cause, .. }, .. }) => Some((Report::clone(cause), None)),
             Some(Object { notice: Some(notice), .. }) if notice.is_owed && notice.concerns(call) => {
                 Some((notice.restarted(), Some(notice.id)))
             }
@@ -221,71 +278,90 @@ impl<P: Clone + Default> Objects<P> {
         }
     }
 
-    /// The processes are gone for good. What was kept to build the objects again is let go.
-    pub fn lose_all(&mut self, cause: &Report) {
-        for object in self.by_id.values_mut().filter(|object| !object.is_lost()) {
-            object.life = Life::Lost(Box::new(cause.clone()));
-            object.snapshot = None;
-            object.blueprint.arguments = P::default();
+    /// The program has put the object in a state that it knows, so no restart before now is news.
+    pub fn settle_notice(&mut self, id: ObjectId) {
+        if let Some(Object { notice: Some(notice), .. }) = self.by_id.get_mut(&id) {
+            notice.is_owed = false;
         }
     }
 
-    /// The calls that bring the live objects back on `ranks`, which ascend.
-    pub fn rebuilds(&self, ranks: &[usize]) -> Vec<Submission<P>> {
-        let mut calls = Vec::new();
-        for (&id, object) in self.by_id.iter().filter(|(_, object)| object.is_live()) {
-            calls.push(object.blueprint.create(id, ranks.iter().copied(), CallKind::Rebuild));
-            let schema = &object.blueprint.schema;
-            if let (Some(functions), Some(snapshot)) = (schema.snapshot_functions, &object.snapshot) {
-                let states = snapshot.states.iter().filter(|(rank, _)| ranks.binary_search(rank).is_ok());
-                let parts =
-                    states.map(|(rank, state)| Part { rank: *rank, payload: state.clone(), answer: false });
-                let name = schema.function_name(functions.restore);
-                calls.push(Submission::plain(
-                    id,
-                    Action::Invoke(functions.restore),
-                    name,
-                    CallKind::Rebuild,
-                    parts.collect(),
-                ));
-            }
+    /// The processes are gone, and there is no restart.
+    pub fn lose_all(&mut self, cause: &Report) {
+        for object in self.by_id.values_mut().filter(|object| !object.is_lost()) {
+            object.life = Life::Lost { cause: Box::new(cause.clone()), was_built: object.is_live() };
         }
-        calls
+    }
+
+    /// Has a lost object built again by the next start, unless the processes are of another `language`.
+    pub fn revive(&mut self, id: ObjectId, language: Option<Language>) {
+        if let Some(object) = self.by_id.get_mut(&id).filter(|_| self.closed.is_none())
+            && let Life::Lost { cause, was_built: true } = &object.life
+            && language.is_none_or(|language| language == object.blueprint.schema.language)
+        {
+            self.last_notice += 1;
+            let (id, cause) = (NoticeId(self.last_notice), Report::clone(cause));
+            object.notice = Some(RestartNotice { id, cause, is_owed: true, ranks: None });
+            object.life = Life::Live;
+        }
+    }
+
+    /// The call that builds an object again on `ranks`, which ascend.
+    pub fn rebuild(&self, id: ObjectId, ranks: &[usize], world_size: usize) -> Option<Submission<P>> {
+        Some(self.by_id.get(&id)?.blueprint.create(id, ranks, world_size, CallKind::Rebuild))
+    }
+
+    pub fn snapshot(&self, id: ObjectId) -> Option<&Snapshot<P>> {
+        self.by_id.get(&id)?.snapshot.as_ref().map(|(_, snapshot)| snapshot)
+    }
+
+    /// Why the object's state can be neither taken nor set, if so.
+    pub fn absence(&self, id: ObjectId) -> Option<Report> {
+        match self.by_id.get(&id) {
+            None => Some(self.stopped()),
+            Some(Object { life: Life::Lost { cause, .. }, .. }) => Some(Report::clone(cause)),
+            Some(_) => None,
+        }
     }
 
     /// Whether a snapshot can still be kept: a restart since it was taken has already restored an older one.
     /// The error tells of that restart.
     pub fn check_snapshot(&mut self, id: ObjectId, is_outdated: bool) -> Result<(), Box<Report>> {
-        let report = match self.by_id.get_mut(&id) {
-            None => self.stopped(),
-            Some(Object { life: Life::Lost(cause), .. }) => Report::clone(cause),
+        if let Some(report) = self.absence(id) {
+            return Err(Box::new(report));
+        }
+        match self.by_id.get_mut(&id) {
             Some(Object { notice: Some(notice), .. }) if is_outdated => {
                 notice.is_owed = false;
-                Report { kind: ErrorKind::WorkerLost, ..notice.cause.clone() }
+                Err(Box::new(Report { kind: ErrorKind::WorkerLost, ..notice.cause.clone() }))
             }
-            Some(_) => return Ok(()),
-        };
-        Err(Box::new(report))
+            _ => Ok(()),
+        }
     }
 
-    /// A later snapshot that was kept first stays.
-    pub fn keep_snapshot(&mut self, id: ObjectId, taken: Completed<P>) {
+    /// One from a later call that was kept first stays.
+    pub fn keep_snapshot(&mut self, id: ObjectId, sequence: u64, snapshot: Snapshot<P>) {
         if let Some(object) = self.by_id.get_mut(&id)
-            && object.snapshot.as_ref().is_none_or(|kept| kept.sequence < taken.sequence)
+            && object.snapshot.as_ref().is_none_or(|(kept, _)| *kept < sequence)
         {
-            object.snapshot = Some(Snapshot { sequence: taken.sequence, states: taken.results.into_vec() });
+            object.snapshot = Some((sequence, snapshot));
+        }
+    }
+
+    pub fn forget_snapshot(&mut self, id: ObjectId) {
+        if let Some(object) = self.by_id.get_mut(&id) {
+            object.snapshot = None;
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixtures::{OBJECT, blueprint, call_to, loss_of};
+    use super::super::fixtures::{CODEC, OBJECT, blueprint, call_to, loss_of};
     use super::*;
 
     fn live() -> Objects<u32> {
-        let mut objects = Objects::new(3);
-        objects.add(OBJECT, blueprint());
+        let mut objects = Objects::new();
+        objects.add(OBJECT, blueprint(), 3);
         objects.mark_built(OBJECT);
         objects
     }
@@ -315,27 +391,34 @@ mod tests {
         let mut objects = live();
         for (sequence, base) in [(9, 90), (5, 50)] {
             let results = (0..3).map(|rank| (rank, base + rank as u32)).collect();
-            objects.keep_snapshot(OBJECT, Completed { results, sequence, losses: 0 });
+            objects.keep_snapshot(
+                OBJECT,
+                sequence,
+                Snapshot::in_memory(CODEC, StateLayout::PerRank, results),
+            );
         }
         let payloads =
             |call: &Submission<u32>| call.parts.iter().map(|part| part.payload).collect::<Vec<_>>();
-        assert_eq!(objects.rebuilds(&[0, 2]).iter().map(payloads).collect::<Vec<_>>(), [[1, 1], [90, 92]]);
+        let object = (OBJECT, &**objects.schema(OBJECT).unwrap());
+        let restore = objects.snapshot(OBJECT).unwrap().restore_call(object, &[0, 2], 3, CallKind::Rebuild);
+        assert_eq!(payloads(&objects.rebuild(OBJECT, &[0, 2], 3).unwrap()), [1, 1]);
+        assert_eq!(payloads(&restore.unwrap()), [90, 92]);
     }
 
     #[test]
     fn a_lost_object_needs_no_processes_and_no_drop() {
         let mut objects = live();
         objects.lose_all(&loss_of(1));
-        assert!(!objects.need_processes() && objects.rebuilds(&[0]).is_empty());
+        assert!(!objects.need_processes() && objects.live().is_empty());
         assert_eq!(objects.refusal(&call_to(&[0])).unwrap().0.rank, Some(1));
-        assert!(objects.remove(OBJECT).is_none());
+        assert!(objects.remove(OBJECT, 3).is_none());
     }
 
     #[test]
     fn a_closed_group_refuses_a_spawn_with_its_reason() {
         let mut objects = live();
         assert_eq!(objects.close("removed"), [OBJECT]);
-        let build = objects.add(ObjectId(2), blueprint());
+        let build = objects.add(ObjectId(2), blueprint(), 3);
         assert_eq!(objects.refusal(&build).unwrap().0.message, "removed");
     }
 }

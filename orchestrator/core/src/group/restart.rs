@@ -12,6 +12,8 @@ const HEALTHY: Duration = Duration::from_secs(60);
 pub struct RestartPolicy {
     budget: usize,
     used: usize,
+    /// The restarts that the program has asked for, which the budget does not limit.
+    requested: usize,
     last_pause: Duration,
     next_pause: Duration,
     serving_since: Option<Instant>,
@@ -19,11 +21,27 @@ pub struct RestartPolicy {
 
 impl RestartPolicy {
     pub fn new(budget: usize) -> Self {
-        Self { budget, used: 0, last_pause: FIRST_PAUSE, next_pause: FIRST_PAUSE, serving_since: None }
+        Self {
+            budget,
+            used: 0,
+            requested: 0,
+            last_pause: FIRST_PAUSE,
+            next_pause: FIRST_PAUSE,
+            serving_since: None,
+        }
     }
 
     pub fn used(&self) -> usize {
         self.used
+    }
+
+    pub fn request(&mut self) {
+        self.requested += 1;
+    }
+
+    /// Of all restarts, whatever they were for.
+    pub fn count(&self) -> usize {
+        self.used + self.requested
     }
 
     pub fn serving(&mut self, now: Instant) {

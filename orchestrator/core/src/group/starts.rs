@@ -7,7 +7,8 @@ use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::schema::Language;
 
 use super::io::{ProcessAction, StartId};
-use super::submission::{CallKey, Submission};
+use super::rebuilds::Rebuilds;
+use super::submission::Submission;
 use super::table::CallTable;
 
 /// What a start is of: one replica, or with `None` the whole group.
@@ -23,12 +24,10 @@ enum StartStage<P> {
         until: Instant,
     },
     Launching,
-    /// The objects are built and restored, one call at a time.
-    Rebuilding {
-        running: Option<CallKey>,
-        rest: VecDeque<Submission<P>>,
-    },
-    /// One of those calls failed. That becomes a loss once it has its rank's output.
+    Rebuilding(Rebuilds<P>),
+    /// Only the objects' hooks are left to run.
+    Rebuilt,
+    /// A rebuild failed. That becomes a loss once it has its rank's output.
     Failed,
 }
 
@@ -39,9 +38,10 @@ struct Start<P> {
 }
 
 /// How a start's rebuilds have ended.
-pub(super) enum Rebuilt {
-    Whole,
-    Failed(StartId, Box<Report>),
+pub(super) struct Rebuilt {
+    pub start: StartId,
+    pub extent: Extent,
+    pub result: Result<(), Box<Report>>,
 }
 
 pub(super) struct Starts<P> {
@@ -66,9 +66,13 @@ impl<P: Clone + Default> Starts<P> {
         !self.under_way.is_empty()
     }
 
+    pub fn latest_of(&self, replica: usize) -> Option<StartId> {
+        self.latest.get(&Some(replica)).or_else(|| self.latest.get(&None)).copied()
+    }
+
     /// Whether the replica's processes are of this start, and have not been given up.
     pub fn is_current(&self, start: StartId, replica: usize) -> bool {
-        self.latest.get(&Some(replica)).or_else(|| self.latest.get(&None)) == Some(&start)
+        self.latest_of(replica) == Some(start)
     }
 
     /// The starts that may have processes now.
@@ -87,6 +91,16 @@ impl<P: Clone + Default> Starts<P> {
         self.under_way.iter().find(|(_, one)| is_it(one)).map(|(&extent, _)| extent)
     }
 
+    /// What `start` is of, if it waits for hooks.
+    pub fn rebuilt(&self, start: StartId) -> Option<Extent> {
+        let is_it = |one: &Start<P>| one.id == start && matches!(one.stage, StartStage::Rebuilt);
+        self.under_way.iter().find(|(_, one)| is_it(one)).map(|(&extent, _)| extent)
+    }
+
+    pub fn finish(&mut self, extent: Extent) {
+        self.under_way.remove(&extent);
+    }
+
     fn begin(&mut self, extent: Extent, restart_count: usize, stage: StartStage<P>) {
         self.last_id += 1;
         let id = StartId(self.last_id);
@@ -97,6 +111,17 @@ impl<P: Clone + Default> Starts<P> {
     pub fn begin_group(&mut self, at: Instant, restart_count: usize, language: Language) {
         self.language = language;
         self.begin(None, restart_count, StartStage::Pausing { until: at });
+    }
+
+    pub fn add_replica(&mut self, now: Instant, replica: usize, restart_count: usize) {
+        self.begin(Some(replica), restart_count, StartStage::Pausing { until: now });
+    }
+
+    /// The replica is not to start again, and whatever is still said of it is stale.
+    pub fn remove_replica(&mut self, replica: usize, table: &mut CallTable<P>) {
+        self.give_up(Some(replica), table);
+        self.last_id += 1;
+        self.latest.insert(Some(replica), StartId(self.last_id));
     }
 
     /// The replica starts again `pause` after its processes of the start `old` are gone.
@@ -128,13 +153,14 @@ impl<P: Clone + Default> Starts<P> {
     }
 
     /// Launches the starts whose pause is over.
-    pub fn launch_due(&mut self, now: Instant, actions: &mut VecDeque<ProcessAction>) {
+    pub fn launch_due(&mut self, now: Instant, world_size: usize, actions: &mut VecDeque<ProcessAction>) {
         for (&replica, start) in &mut self.under_way {
             if matches!(start.stage, StartStage::Pausing { until } if until <= now) {
                 start.stage = StartStage::Launching;
                 actions.push_back(ProcessAction::Start {
                     start: start.id,
                     replica,
+                    world_size,
                     restart_count: start.restart_count,
                     language: self.language,
                 });
@@ -144,37 +170,27 @@ impl<P: Clone + Default> Starts<P> {
 
     pub fn on_launched(&mut self, extent: Extent, rebuilds: Vec<Submission<P>>) {
         if let Some(start) = self.under_way.get_mut(&extent) {
-            start.stage = StartStage::Rebuilding { running: None, rest: rebuilds.into() };
+            start.stage = StartStage::Rebuilding(Rebuilds::new(rebuilds));
         }
     }
 
-    /// Submits each rebuild once the one before it has succeeded. Gives a start whose rebuilds have ended, if one has.
-    pub fn advance(&mut self, table: &mut CallTable<P>) -> Option<(Extent, Rebuilt)> {
+    /// Moves the rebuilds on. Gives a start whose rebuilds have ended, if one has.
+    pub fn advance(&mut self, table: &mut CallTable<P>) -> Option<Rebuilt> {
         for (&extent, start) in &mut self.under_way {
-            let StartStage::Rebuilding { running, rest } = &mut start.stage else { continue };
-            if let Some(key) = *running {
-                let Some((outcome, _)) = table.take_outcome(key) else { continue };
-                if let Err(failure) = outcome {
-                    start.stage = StartStage::Failed;
-                    return Some((extent, Rebuilt::Failed(start.id, Box::new(failed_restart(*failure)))));
-                }
+            if let StartStage::Rebuilding(rebuilds) = &mut start.stage
+                && let Some(result) = rebuilds.advance(table)
+            {
+                start.stage = if result.is_ok() { StartStage::Rebuilt } else { StartStage::Failed };
+                let result = result.map_err(|failure| Box::new(failed_restart(*failure)));
+                return Some(Rebuilt { start: start.id, extent, result });
             }
-            let Some(next) = rest.pop_front() else {
-                self.under_way.remove(&extent);
-                return Some((extent, Rebuilt::Whole));
-            };
-            let key = table.insert(next);
-            table.offer(key);
-            *running = Some(key);
         }
         None
     }
 
     fn give_up(&mut self, extent: Extent, table: &mut CallTable<P>) {
-        if let Some(Start { stage: StartStage::Rebuilding { running: Some(key), .. }, .. }) =
-            self.under_way.remove(&extent)
-        {
-            table.abandon(key);
+        if let Some(Start { stage: StartStage::Rebuilding(rebuilds), .. }) = self.under_way.remove(&extent) {
+            rebuilds.give_up(table);
         }
     }
 
@@ -210,7 +226,7 @@ mod tests {
 
     fn launched(starts: &mut Starts<u32>, second: u64) -> Option<StartId> {
         let mut actions = VecDeque::new();
-        starts.launch_due(seconds(second), &mut actions);
+        starts.launch_due(seconds(second), 2, &mut actions);
         if let ProcessAction::Start { start, .. } = actions.pop_front()? { Some(start) } else { None }
     }
 
@@ -241,7 +257,7 @@ mod tests {
             let [key] = table.admission.in_flight()[..] else { panic!("one rebuild should run") };
             table.on_reply(seconds(1), key, 0, result);
         }
-        let Some((None, Rebuilt::Failed(_, cause))) = starts.advance(&mut table) else {
+        let Some(Rebuilt { extent: None, result: Err(cause), .. }) = starts.advance(&mut table) else {
             panic!("it should fail")
         };
         assert_eq!(cause.message, "failed in `W::f` during a restart: no file");

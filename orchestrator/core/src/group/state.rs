@@ -2,6 +2,8 @@
 
 mod phases;
 mod recovery;
+mod resizing;
+mod restoring;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -12,15 +14,19 @@ use rankwise_proto::messages::worker::StopMode;
 use rankwise_proto::schema::Language;
 
 use super::admission::Gate;
+use super::blame;
 use super::call::PendingCall;
+use super::hangs::Hangs;
 use super::io::{
     CallAction, GroupEvent, GroupSettings, ProcessAction, RankEvent, Reach, StartId, StopReason,
 };
 use super::objects::{Blueprint, Objects};
+use super::resize::Resize;
 use super::restart::RestartPolicy;
+use super::snapshot::StateCodec;
 use super::starts::Starts;
 use super::stragglers::{self, RankBacklog, Stragglers};
-use super::submission::{CallKey, CallKind, Completed, Items, MakeChunk, Outcome, Submission};
+use super::submission::{CallKey, CallKind, Items, MakeChunk, Outcome, Submission};
 use super::table::{CallTable, earlier};
 
 /// The grace of ranks whose state is being thrown away: for a restart, and after a failed spawn.
@@ -65,12 +71,17 @@ impl Phase {
 /// After any method that takes `&mut self`, carry out the actions, and set a timer for [`Self::next_timeout`].
 pub struct GroupState<P> {
     settings: GroupSettings,
+    codec: StateCodec<P>,
+    /// The size that calls are cut for. Only during a resize does it differ from that in `settings`.
+    world_size: usize,
     phase: Phase,
     table: CallTable<P>,
     objects: Objects<P>,
     starts: Starts<P>,
     policy: RestartPolicy,
     stragglers: Stragglers,
+    hangs: Hangs,
+    resize: Option<Resize<P>>,
     has_remote_ranks: bool,
     /// Whether the user has skipped the grace of the stop that is under way.
     is_hurried: bool,
@@ -85,14 +96,17 @@ pub struct GroupState<P> {
 
 /// For callers.
 impl<P: Clone + Default> GroupState<P> {
-    pub fn new(settings: GroupSettings) -> Self {
+    pub fn new(settings: GroupSettings, codec: StateCodec<P>) -> Self {
         Self {
+            world_size: settings.world_size,
             phase: Phase::Idle,
             table: CallTable::new(&settings.name, settings.world_size),
-            objects: Objects::new(settings.world_size),
+            objects: Objects::new(),
             starts: Starts::new(),
             policy: RestartPolicy::new(settings.max_restarts),
             stragglers: Stragglers::new(settings.straggler_warning),
+            hangs: Hangs::new(settings.hang_timeout),
+            resize: None,
             has_remote_ranks: false,
             is_hurried: false,
             signal: None,
@@ -100,7 +114,14 @@ impl<P: Clone + Default> GroupState<P> {
             lost_nodes: BTreeMap::new(),
             actions: VecDeque::new(),
             settings,
+            codec,
         }
+    }
+
+    /// The size to cut calls for.
+    #[inline]
+    pub fn world_size(&self) -> usize {
+        self.world_size
     }
 
     /// Gives a call its place in the order, or its failure at once.
@@ -122,8 +143,13 @@ impl<P: Clone + Default> GroupState<P> {
     }
 
     fn refuse_or_offer(&mut self, key: CallKey) -> CallKey {
-        match self.objects.refusal(&self.table.get(key).submission) {
+        let call = self.table.get(key);
+        let fits = call.submission.world_size == self.world_size || call.submission.scheduling.suits_any_size;
+        match self.objects.refusal(&call.submission) {
             Some((report, notice)) => self.table.complete(key, Err(report), notice),
+            None if !fits => {
+                self.table.complete(key, Err(blame::cut_for_another_size(call, self.world_size)), None)
+            }
             None => self.table.offer(key),
         }
         key
@@ -137,11 +163,11 @@ impl<P: Clone + Default> GroupState<P> {
                  its own, which can share these devices by `colocate_with`",
                 blueprint.schema.name, blueprint.schema.language
             );
-            let key = self.table.insert(blueprint.build(object, self.settings.world_size));
+            let key = self.table.insert(blueprint.build(object, self.world_size));
             self.table.complete(key, Err(Report::new(ErrorKind::Config, problem)), None);
             return key;
         }
-        let build = self.objects.add(object, blueprint);
+        let build = self.objects.add(object, blueprint, self.world_size);
         let key = self.submit(build);
         self.start_if_needed(now, None);
         key
@@ -158,7 +184,7 @@ impl<P: Clone + Default> GroupState<P> {
     /// Forgets an object, and queues its drop behind the calls that it already has. `None` if it is gone already.
     /// [`Self::stop_if_unused`] must follow.
     pub fn destroy(&mut self, object: ObjectId) -> Option<CallKey> {
-        let drop = self.objects.remove(object)?;
+        let drop = self.objects.remove(object, self.world_size)?;
         self.cancel_open_ended(Some(object));
         Some(self.submit(drop))
     }
@@ -220,19 +246,9 @@ impl<P: Clone + Default> GroupState<P> {
         self.close_lanes_if_drained();
     }
 
-    /// Whether [`Self::keep_snapshot`] may follow. The error must reach the caller, who then counts as told of it.
-    pub fn check_snapshot(&mut self, object: ObjectId, taken: &Completed<P>) -> Result<(), Box<Report>> {
-        let checked = self.objects.check_snapshot(object, taken.losses != self.table.losses);
-        checked.map_err(|report| Box::new(report.in_group(&self.settings.name)))
-    }
-
-    pub fn keep_snapshot(&mut self, object: ObjectId, taken: Completed<P>) {
-        self.objects.keep_snapshot(object, taken);
-    }
-
     /// By rank.
     pub fn backlogs(&self, now: Instant) -> Vec<RankBacklog> {
-        stragglers::backlogs(&self.table, self.settings.world_size, now)
+        stragglers::backlogs(&self.table, now)
     }
 
     /// The call that ranks know by this id, while they have it.
@@ -289,7 +305,8 @@ impl<P: Clone + Default> GroupState<P> {
 
     pub fn next_timeout(&self) -> Option<Instant> {
         let of_starts = if self.starts.is_any_under_way() { self.starts.next_timeout() } else { None };
-        earlier(earlier(self.table.next_timeout(), of_starts), self.stragglers.next_timeout())
+        let of_checks = earlier(self.stragglers.next_timeout(), self.hangs.next_timeout());
+        earlier(earlier(self.table.next_timeout(), of_starts), of_checks)
     }
 
     /// Whether the group itself waits for replies, and not only callers that may be polling for their own.
@@ -297,6 +314,7 @@ impl<P: Clone + Default> GroupState<P> {
         !matches!(self.phase, Phase::Serving)
             || self.table.admission.has_queued()
             || self.starts.is_any_under_way()
+            || self.resize.is_some()
     }
 
     /// Whether [`GroupEvent::Started`] for this start would be taken, so that its ranks are to be connected.
@@ -337,13 +355,13 @@ impl<P: Clone + Default> GroupState<P> {
                 self.on_signalled(now, (start, replica), cause, reach)
             }
             GroupEvent::Crashed { start, replica, cause } => self.on_crashed((start, replica), cause),
-            GroupEvent::Unplaceable { start, cause } => {
-                if self.awaits(start) {
-                    self.lose_group(cause, None);
-                }
-            }
+            GroupEvent::Unplaceable { start, cause } => self.on_unplaceable(now, start, cause),
+            GroupEvent::HooksRan { start, result } => self.on_hooks_ran(now, start, result),
+            GroupEvent::Hung { call, cause } => self.on_hung(now, call, cause),
+            GroupEvent::CuttingPaused => self.on_cutting_paused(now),
             GroupEvent::ReplicaStopped { start, replica } => {
                 self.saving_replicas.remove(&(start, replica));
+                self.on_replica_removed(start, replica);
                 self.starts.on_replica_stopped(now, start, replica)
             }
             GroupEvent::Stopped(result) => self.on_stopped(now, result),
@@ -366,7 +384,11 @@ impl<P: Clone + Default> GroupState<P> {
                 for warning in self.stragglers.check(now, &self.table) {
                     self.actions.push_back(ProcessAction::WarnOfWait(warning.in_group(&self.settings.name)));
                 }
-                self.starts.launch_due(now, &mut self.actions);
+                if let Some((call, cause)) = self.hangs.check(now, &self.table) {
+                    let cause = cause.in_group(&self.settings.name);
+                    self.actions.push_back(ProcessAction::TraceHang { call, cause });
+                }
+                self.starts.launch_due(now, self.settings.world_size, &mut self.actions);
             }
         }
         self.advance(now);
@@ -392,5 +414,7 @@ impl<P: Clone + Default> GroupState<P> {
     }
 }
 
+#[cfg(test)]
+mod bench;
 #[cfg(test)]
 mod tests;

@@ -22,18 +22,14 @@ pub struct RankBacklog {
 }
 
 /// By rank.
-pub(super) fn backlogs<P: Clone + Default>(
-    table: &CallTable<P>,
-    world_size: usize,
-    now: Instant,
-) -> Vec<RankBacklog> {
+pub(super) fn backlogs<P: Clone + Default>(table: &CallTable<P>, now: Instant) -> Vec<RankBacklog> {
     let admission = &table.admission;
     let of_rank = |rank| RankBacklog {
         calls: admission.loads.calls(rank),
         behind_by: None,
         is_serving: admission.gate != Gate::Shut && !admission.loads.is_down(rank),
     };
-    let mut backlogs: Vec<RankBacklog> = (0..world_size).map(of_rank).collect();
+    let mut backlogs: Vec<RankBacklog> = (0..admission.loads.rank_count()).map(of_rank).collect();
     for call in admission.queued().into_iter().map(|key| table.get(key)) {
         if call.submission.scheduling.any.is_none() {
             for rank in call.silent_ranks() {
@@ -199,7 +195,7 @@ mod tests {
             |second| (second, format!("the call has waited {second}s for ranks 0, 2; rank 1 answered"));
         assert_eq!(warnings(&table), [8, 16, 32].map(expected));
         let behind =
-            backlogs(&table, 3, seconds(5)).into_iter().map(|rank| (rank.calls, rank.behind_by.is_some()));
+            backlogs(&table, seconds(5)).into_iter().map(|rank| (rank.calls, rank.behind_by.is_some()));
         assert_eq!(Vec::from_iter(behind), [(1, true), (0, false), (1, true)]);
     }
 

@@ -35,6 +35,8 @@ struct Halt {
 pub(super) struct StreamState<P> {
     unopened: usize,
     items: VecDeque<Item<P>>,
+    /// How many have ever come.
+    arrived: u64,
     credits: Vec<Credit>,
     has_reader_to_follow: bool,
     halt: Option<Halt>,
@@ -47,6 +49,7 @@ impl<P> StreamState<P> {
         Self {
             unopened: credits.len(),
             items: VecDeque::new(),
+            arrived: 0,
             credits,
             has_reader_to_follow: true,
             halt: None,
@@ -65,7 +68,12 @@ impl<P> StreamState<P> {
         !self.items.is_empty()
     }
 
+    pub fn arrived(&self) -> u64 {
+        self.arrived
+    }
+
     pub fn push(&mut self, part: usize, rank: usize, payload: P, size: u64) {
+        self.arrived += 1;
         self.items.push_back(Item { part, rank, payload, cost: item_cost(size) });
     }
 

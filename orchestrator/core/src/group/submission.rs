@@ -78,12 +78,17 @@ pub struct Scheduling {
     pub is_stream: bool,
     /// The parts may move along this axis, to the least busy replica.
     pub any: Option<Axis>,
+    /// That axis is the outermost, and the one that grows with the group, so that the call suits any size.
+    pub suits_any_size: bool,
+    /// An `on_restart` hook has made it. It goes first, and ranks take it before they serve.
+    pub is_from_hook: bool,
 }
 
 /// Calls of one class leave the queue in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum QueueClass {
     Rebuild,
+    Hook,
     Exclusive,
     /// Of one function, by its id.
     Concurrent(ObjectId, u16),
@@ -98,6 +103,8 @@ pub struct Submission<P> {
     pub kind: CallKind,
     /// In rank order.
     pub parts: PerRank<Part<P>>,
+    /// The group's size that it was cut for.
+    pub world_size: usize,
     /// The bytes of its arguments, with what ranks share counted once.
     pub size: u64,
     pub scope: CollectiveScope,
@@ -118,6 +125,7 @@ impl<P> Submission<P> {
         function: Name,
         kind: CallKind,
         parts: PerRank<Part<P>>,
+        world_size: usize,
     ) -> Self {
         Self {
             object,
@@ -125,6 +133,7 @@ impl<P> Submission<P> {
             function,
             kind,
             parts,
+            world_size,
             size: 0,
             scope: CollectiveScope::All,
             scheduling: Scheduling::default(),
@@ -133,6 +142,12 @@ impl<P> Submission<P> {
         }
     }
 
+    /// The queue that it waits in.
+    pub(super) fn queue(&self) -> QueueClass {
+        if self.scheduling.is_from_hook { QueueClass::Hook } else { self.class() }
+    }
+
+    /// What it counts as on its ranks.
     pub(super) fn class(&self) -> QueueClass {
         match self.action {
             _ if self.kind == CallKind::Rebuild => QueueClass::Rebuild,
@@ -150,6 +165,35 @@ impl<P> Submission<P> {
     /// Whether it may run until it is cancelled, so that stopping its object must do that.
     pub(super) fn is_open_ended(&self) -> bool {
         self.scheduling.is_stream || self.scheduling.concurrent.is_some()
+    }
+}
+
+impl<P: Clone> Submission<P> {
+    /// Makes a call that any replica may take one for a group of this size.
+    #[inline]
+    pub(super) fn fit_choice(&mut self, world_size: usize) {
+        let (true, Some(axis)) = (self.scheduling.suits_any_size, &mut self.scheduling.any) else { return };
+        if self.world_size == world_size {
+            return;
+        }
+        self.world_size = world_size;
+        axis.size = world_size / axis.stride;
+        for part in &mut self.parts {
+            part.rank %= axis.stride;
+        }
+        if self.scope == CollectiveScope::All {
+            self.scope = if axis.stride > 1 { CollectiveScope::Replicas(0) } else { CollectiveScope::Few };
+        }
+    }
+
+    /// Makes a call that has not been sent one for a group of this size. Returns false if it would have to be cut again.
+    pub(super) fn fit(&mut self, world_size: usize) -> bool {
+        self.fit_choice(world_size);
+        if matches!(self.action, Action::Create { .. } | Action::Destroy | Action::Ping) {
+            self.parts = Part::for_ranks(0..world_size, &self.parts[0].payload, false);
+            self.world_size = world_size;
+        }
+        self.world_size == world_size
     }
 }
 

@@ -30,8 +30,10 @@ pub(super) struct CallTable<P> {
     last_sequence: u64,
     /// How often serving ranks have been lost.
     pub losses: u64,
-    /// How many replicas have come back.
+    /// How often replicas have come back, or been added.
     pub epoch: u64,
+    /// The ranks up to here are those that a call may choose among.
+    choice: usize,
     /// What calls fail with in place of `Stopped`, while they are being stopped for a signal.
     pub stop_cause: Option<Report>,
     pub locations: BTreeMap<usize, RankLocation>,
@@ -56,6 +58,7 @@ impl<P: Clone + Default> CallTable<P> {
             last_sequence: 0,
             losses: 0,
             epoch: 0,
+            choice: world_size,
             stop_cause: None,
             locations: BTreeMap::new(),
             actions: VecDeque::new(),
@@ -89,7 +92,8 @@ impl<P: Clone + Default> CallTable<P> {
     }
 
     /// Gives a call its place in the order. [`Self::offer`] or [`Self::complete`] must follow.
-    pub fn insert(&mut self, submission: Submission<P>) -> CallKey {
+    pub fn insert(&mut self, mut submission: Submission<P>) -> CallKey {
+        submission.fit_choice(self.choice);
         self.last_sequence += 1;
         CallKey(self.calls.insert(PendingCall::new(submission, self.last_sequence, None)))
     }
@@ -98,6 +102,7 @@ impl<P: Clone + Default> CallTable<P> {
     pub fn insert_chunks(&mut self, count: usize, mut make: MakeChunk<P>) -> CallKey {
         let first = self.last_sequence + 1;
         let mut chunk = PendingCall::new(make(0), first, Some(first..first + count as u64));
+        chunk.submission.fit_choice(self.choice);
         chunk.make_next = (count > 1).then_some(make);
         self.last_sequence += count as u64;
         CallKey(self.calls.insert(chunk))
@@ -111,6 +116,7 @@ impl<P: Clone + Default> CallTable<P> {
         let mut next =
             PendingCall::new(make((sequence - chunks.start) as usize), sequence, Some(chunks.clone()));
         next.make_next = (sequence + 1 < chunks.end).then_some(make);
+        next.submission.fit_choice(self.choice);
         next.is_cancelled = call.is_cancelled;
         let next = CallKey(self.calls.insert(next));
         self.calls[key.0].next_chunk = Some(next);
@@ -161,6 +167,7 @@ impl<P: Clone + Default> CallTable<P> {
             action: call.submission.action.clone(),
             answer: false,
             collective_scope: call.submission.scope,
+            world_size: call.submission.world_size,
             epoch: self.epoch,
             references: Vec::new(),
         };
@@ -256,7 +263,7 @@ impl<P: Clone + Default> CallTable<P> {
                     report.place = report.place.or_else(|| self.locations.get(&report.rank?).cloned());
                 }
                 if let Some(chunks) = &call.chunks {
-                    let queued = self.admission.queued_among(call.submission.class(), chunks);
+                    let queued = self.admission.queued_among(call.submission.queue(), chunks);
                     unsent_chunks = Some((queued, report.clone()));
                 }
                 Err(Box::new(report))
@@ -296,7 +303,31 @@ impl<P: Clone + Default> CallTable<P> {
         let call = &mut self.calls[key.0];
         self.admission.remove(call);
         call.rewind();
+        call.submission.fit_choice(self.choice);
         self.admission.enqueue(key, call);
+    }
+
+    /// From now on, calls that any replica may take choose among the first so many ranks.
+    pub fn set_choice(&mut self, world_size: usize) {
+        self.choice = world_size;
+        for key in self.admission.queued() {
+            self.calls[key.0].submission.fit_choice(world_size);
+        }
+    }
+
+    /// Fits the queued calls to a group of this size, and fails those that were cut for another.
+    pub fn fit_queued(&mut self, world_size: usize) {
+        self.set_choice(world_size);
+        for key in self.admission.queued() {
+            let call = &mut self.calls[key.0];
+            if call.submission.kind != CallKind::Rebuild
+                && call.stage == Stage::Queued
+                && !call.fit(world_size)
+            {
+                let report = blame::cut_for_another_size(call, world_size);
+                self.complete(key, Err(report), None);
+            }
+        }
     }
 
     /// The call is to run again, or to fail, whatever its other ranks say.

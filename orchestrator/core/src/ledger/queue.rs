@@ -11,7 +11,7 @@ use rankwise_proto::resources::{Placed, RankPlacement};
 use super::accounts::{Account, Ledger};
 use super::relocation::{relocate, replace_gpu};
 use super::waiter::{Waiter, reserves_nothing};
-use crate::placement::{Supply, malformation, place};
+use crate::placement::{Supply, malformation, place, resize};
 
 pub enum Decision {
     Answer(JobId, RequestId, Result<Vec<Placed>, Box<Report>>),
@@ -106,9 +106,10 @@ impl Ledger {
             Err(report) => return Ruling::Deny(report),
         };
         // A waiter that cannot be served until running jobs end must not hold those up, or none would move.
-        let is_running = self.accounts.get(&waiter.job).is_some_and(|account| !account.groups.is_empty());
+        let held_groups = self.accounts.get(&waiter.job).map_or(&[][..], |account| &account.groups);
+        let is_running = !held_groups.is_empty();
         let blocks = |earlier: &&Waiter| {
-            !waiter.takes_nothing()
+            !waiter.takes_nothing(held_groups)
                 && self
                     .attempt(
                         earlier,
@@ -140,21 +141,24 @@ impl Ledger {
             Want::Groups(request) => {
                 return place(request, nodes, held_groups).map_err(|refusal| Box::new(refusal.into()));
             }
-            Want::Move { group, unreachable } | Want::ReplaceGpus { group, unreachable, .. } => {
-                (group, unreachable)
-            }
+            Want::Move { group, unreachable }
+            | Want::ReplaceGpus { group, unreachable, .. }
+            | Want::Resize { group, unreachable, .. } => (group, unreachable),
         };
         let refusal = |message: &str| Box::new(Report::new(ErrorKind::Placement, message).in_group(group));
         let moving = held_groups
             .iter()
             .find(|placed| placed.demand.name == *group)
             .ok_or_else(|| refusal("it is not placed"))?;
+        nodes.retain(|node| !unreachable.contains(&node.id));
+        if let Want::Resize { ranks, nproc_per_node, .. } = waiter.want {
+            return Ok(vec![resize(moving, (ranks, nproc_per_node), nodes, held_groups)?]);
+        }
         let host = moving.demand.colocate_with.as_ref().unwrap_or(group);
         let is_family =
             |placed: &&Placed| placed.demand.colocate_with.as_ref().unwrap_or(&placed.demand.name) == host;
         let mut family: Vec<Placed> = held_groups.iter().filter(is_family).cloned().collect();
         family.sort_by_key(|placed| placed.demand.colocate_with.is_some());
-        nodes.retain(|node| !unreachable.contains(&node.id));
         if let Want::ReplaceGpus { faults, may_change_node, .. } = &waiter.want {
             for &(node, position, _) in faults {
                 let has_it = |placement: &RankPlacement| {
@@ -182,6 +186,8 @@ impl Ledger {
         let account = self.accounts.entry(waiter.job).or_default();
         for group in &groups {
             match account.groups.iter_mut().find(|held| held.demand.name == group.demand.name) {
+                // Its last ranks are given up only when their processes are gone.
+                Some(held) if matches!(waiter.want, Want::Resize { .. }) => *held = group.clone(),
                 Some(held) => {
                     let mut left = std::mem::replace(held, group.clone());
                     left.placements.retain(|old| {

@@ -185,3 +185,20 @@ fn a_malformed_request_is_refused_and_harms_no_other_job() {
     }
     assert_eq!(bench.ask(2, "g", 1), ["2 gets 0:0"]);
 }
+
+#[test]
+fn a_resized_group_keeps_its_places_and_one_that_does_not_fit_changes_nothing() {
+    let resize =
+        |ranks| Want::Resize { group: "g".to_owned(), ranks, nproc_per_node: None, unreachable: Vec::new() };
+    let mut bench = Bench::new(2);
+    bench.join(0, 2);
+    bench.join(1, 2);
+    assert_eq!(bench.ask(1, "g", 1), ["1 gets 0:0"]);
+    assert_eq!(bench.want(1, resize(3)), ["1 gets 0:0 1:0 1:1"]);
+    for ranks in [5, 0, usize::MAX] {
+        assert!(bench.want(1, resize(ranks))[0].starts_with("1: "));
+    }
+    assert_eq!(bench.ask(2, "other", 3), [""; 0]);
+    assert_eq!(bench.want(1, resize(1)), ["1 gets 0:0"]);
+    assert_eq!(bench.after(0), ["2 gets 0:1 1:0 1:1"]);
+}

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rankwise_proto::ids::{JobId, RequestId};
 use rankwise_proto::messages::head::Want;
-use rankwise_proto::resources::Demand;
+use rankwise_proto::resources::{Demand, Placed};
 
 /// A wait is first mentioned after this, and again at growing intervals.
 const FIRST_NOTICE: Duration = Duration::from_secs(1);
@@ -25,8 +25,15 @@ impl Waiter {
         Self { job, request_id, want, since, timeout, next_notice: FIRST_NOTICE, why: String::new() }
     }
 
-    pub(super) fn takes_nothing(&self) -> bool {
-        matches!(&self.want, Want::Groups(request) if request.groups.iter().all(reserves_nothing))
+    pub(super) fn takes_nothing(&self, held_groups: &[Placed]) -> bool {
+        match &self.want {
+            Want::Groups(request) => request.groups.iter().all(reserves_nothing),
+            Want::Resize { group, ranks, .. } => held_groups.iter().any(|held| {
+                held.demand.name == *group
+                    && (*ranks <= held.placements.len() || reserves_nothing(&held.demand))
+            }),
+            Want::Move { .. } | Want::ReplaceGpus { .. } => false,
+        }
     }
 }
 

@@ -49,7 +49,11 @@ pub fn place(
     Ok(placed.into_iter().flatten().collect())
 }
 
-fn colocate(guest: &Demand, host: &Placed, nodes: &mut [Supply<'_>]) -> Result<Vec<RankPlacement>, Reason> {
+pub(super) fn colocate(
+    guest: &Demand,
+    host: &Placed,
+    nodes: &mut [Supply<'_>],
+) -> Result<Vec<RankPlacement>, Reason> {
     let world_size = guest.world_size();
     let placements: Vec<RankPlacement> = if guest.device == Device::Cpu {
         let beside = |rank: usize| {

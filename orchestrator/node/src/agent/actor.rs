@@ -1,6 +1,7 @@
 //! The actor that owns a node's jobs and processes.
 
 use std::collections::{HashMap, VecDeque};
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,7 +13,8 @@ use rankwise_proto::messages::agent::{Answer, Ask, FromAgent, JobSpec, LeaveCaus
 use rankwise_proto::resources::Accelerators;
 use rankwise_transport::limits::explained;
 use rankwise_transport::link::{Closed, Inbox, Sender};
-use rankwise_transport::runtime::Task;
+use rankwise_transport::runtime::{BlockingThread, Task};
+use rankwise_transport::signals::PREEMPTING;
 use tokio::sync::{mpsc, oneshot};
 
 use super::disk::Disk;
@@ -63,8 +65,14 @@ pub(super) enum Message {
     Sweep,
     /// The keeper or the head is gone. The process exits with this status, after the short grace.
     Leave(i32),
-    /// The process exits once its ranks have had the whole grace.
-    Signalled(i32),
+    /// If it ends the node, the process exits once its ranks have had the whole grace. Jobs that take it as a notice
+    /// of preemption put that off.
+    Signalled {
+        signal: i32,
+        ends_node: bool,
+    },
+    /// The time that they had is over.
+    PreemptionOver(i32),
     /// The ranks get the whole grace. It answers when they are gone.
     HeadSignalled(i32, oneshot::Sender<()>),
 }
@@ -84,6 +92,7 @@ struct Job {
 pub(super) struct Agent {
     pub gpus: Accelerators,
     pub monitor: Monitor,
+    pub is_standing: bool,
 }
 
 pub(super) struct State {
@@ -96,6 +105,8 @@ pub(super) struct State {
     next_sweep: Option<Task>,
     exit: mpsc::UnboundedSender<i32>,
     leaving: Option<i32>,
+    /// The signal for which the node has put off leaving, and the timer for that.
+    preemption: Option<(i32, Task)>,
 }
 
 impl Actor for Agent {
@@ -118,6 +129,7 @@ impl Actor for Agent {
             next_sweep: None,
             exit,
             leaving: None,
+            preemption: None,
         })
     }
 
@@ -177,14 +189,19 @@ impl Actor for Agent {
                 state.evict(None);
                 state.leaving.get_or_insert(status);
             }
-            Message::Signalled(signal) => {
-                state.wind_down(LeaveCause { signal, is_of_head: false });
-                state.leaving.get_or_insert(128 + signal);
-            }
+            Message::Signalled { signal, ends_node } => state.on_signal(signal, ends_node, &myself),
+            Message::PreemptionOver(signal) => state.leave_for(signal),
             Message::HeadSignalled(signal, cleared) => {
                 state.wind_down(LeaveCause { signal, is_of_head: true });
                 state.evictions.push((None, cleared));
             }
+        }
+        // A job's own node stays until its driver ends, so as to exit with the same status.
+        if let Some((signal, _)) = state.preemption
+            && self.is_standing
+            && state.jobs.values().all(|job| job.is_wound_down)
+        {
+            state.leave_for(signal);
         }
         state.sweep(&self.monitor, &myself).await;
         Ok(())
@@ -257,6 +274,7 @@ impl State {
         let context = job.context.clone();
         let refusal = match ask {
             Ask::FlushOutput => return drop(tokio::spawn(flush_output(context, request_id))),
+            Ask::ReadLock(path) => return drop(tokio::spawn(read_lock(context, request_id, path))),
             Ask::Start(_) | Ask::Port if job.is_wound_down => {
                 "could not be started, because its node is leaving"
             }
@@ -294,15 +312,48 @@ impl State {
         }
     }
 
-    /// Gives every rank the whole grace, and tells the drivers, who end their other ranks in step.
+    fn on_signal(&mut self, signal: i32, ends_node: bool, myself: &ActorRef<Message>) {
+        let grace_of = |job: &Job| job.context.spec.preemption_grace.filter(|_| PREEMPTING.contains(&signal));
+        for job in self.jobs.values().filter(|job| grace_of(job).is_some()) {
+            job.context.driver.send(&FromAgent::Preempted(signal));
+        }
+        let is_repeat = self.preemption.is_some() && PREEMPTING.contains(&signal);
+        if !ends_node || is_repeat {
+            return;
+        }
+        let Some(grace) = self.jobs.values().filter_map(grace_of).max() else {
+            return self.leave_for(signal);
+        };
+        self.wind_down_jobs(LeaveCause { signal, is_of_head: false }, |job| grace_of(job).is_none());
+        let myself = myself.clone();
+        let timer = Task::spawn(async move {
+            tokio::time::sleep(grace).await;
+            let _ = myself.cast(Message::PreemptionOver(signal));
+        });
+        self.preemption = Some((signal, timer));
+    }
+
+    fn leave_for(&mut self, signal: i32) {
+        self.preemption = None;
+        self.wind_down(LeaveCause { signal, is_of_head: false });
+        self.leaving.get_or_insert(128 + signal);
+    }
+
     fn wind_down(&mut self, cause: LeaveCause) {
         self.membership = None;
-        for job in self.jobs.values_mut().filter(|job| !job.is_wound_down) {
+        self.wind_down_jobs(cause, |_| true);
+    }
+
+    /// Gives their ranks the whole grace, and tells their drivers, who end their other ranks in step.
+    fn wind_down_jobs(&mut self, cause: LeaveCause, is_meant: impl Fn(&Job) -> bool) {
+        for job in self.jobs.values_mut().filter(|job| !job.is_wound_down && is_meant(job)) {
             job.is_wound_down = true;
             job.context.driver.send(&FromAgent::Leaving(cause));
         }
-        for launch in self.launches.values_mut() {
-            launch.wind_down();
+        for ((job, _), launch) in &mut self.launches {
+            if self.jobs.get(job).is_none_or(&is_meant) {
+                launch.wind_down();
+            }
         }
     }
 
@@ -347,6 +398,12 @@ impl State {
 async fn flush_output(job: Arc<JobContext>, request_id: RequestId) {
     job.flush_output().await;
     job.driver.send(&FromAgent::Answer(request_id, Answer::OutputFlushed));
+}
+
+async fn read_lock(job: Arc<JobContext>, request_id: RequestId, path: OsString) {
+    let read = BlockingThread::new("rankwise-disk").run(|| std::fs::read_to_string(path)).await.flatten();
+    let answer = read.map_or_else(|cause| Answer::Refused(explained(&cause)), Answer::Lock);
+    job.driver.send(&FromAgent::Answer(request_id, answer));
 }
 
 /// The drivers that are still there must hear how their ranks ended before they hear that the node has.

@@ -163,7 +163,7 @@ impl Launch {
                 }
                 None => Err(not_running()),
             },
-            Ask::FlushOutput => Ok(Answer::OutputFlushed),
+            Ask::FlushOutput | Ask::ReadLock(_) => Ok(Answer::Refused("that is not for a launch".to_owned())),
             Ask::Stop(mode, grace) => return self.stop(mode, grace).requests.push(request_id),
         };
         self.context.driver.send(&FromAgent::Answer(request_id, answer.unwrap_or_else(Answer::Refused)));

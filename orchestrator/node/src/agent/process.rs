@@ -47,14 +47,14 @@ fn serve(spec: AgentSpec, keeper: UnixStream) -> io::Result<i32> {
         let monitor = Monitor::start(&spec.inventory.gpus)?;
         let mut health = monitor.health.clone();
         let for_head = health.clone();
-        let name = spec.name.clone();
+        let (name, is_standing) = (spec.name.clone(), matches!(spec.lifetime, NodeLifetime::Standing));
         let exit_on_failure = exit.clone();
         // The workers then fall to the keeper, which ends them.
         let on_failure = move |why| {
             let _ = writeln!(io::stderr(), "rankwise: node {name} is ending its workers, because {why}");
             let _ = exit_on_failure.send(1);
         };
-        let agent = spawn_supervised("its agent", Agent { gpus, monitor }, exit, on_failure)
+        let agent = spawn_supervised("its agent", Agent { gpus, monitor, is_standing }, exit, on_failure)
             .await
             .map_err(io::Error::other)?;
         let (signalled, is_signalled) = tokio::sync::watch::channel(false);
@@ -70,13 +70,13 @@ fn serve(spec: AgentSpec, keeper: UnixStream) -> io::Result<i32> {
             let message = tokio::select! {
                 status = exited.recv() => return Ok(status.unwrap_or(1)),
                 _ = child_ended.recv() => Message::Sweep,
-                number = signals.next() => match ends_node(&spec, number) {
-                    true => {
+                signal = signals.next() => {
+                    let ends_node = ends_node(&spec, signal);
+                    if ends_node {
                         signalled.send_replace(true);
-                        Message::Signalled(number)
                     }
-                    false => continue,
-                },
+                    Message::Signalled { signal, ends_node }
+                }
                 Ok(()) = health.changed() => Message::Sweep,
                 status = &mut dismissed, if !is_leaving => {
                     is_leaving = true;

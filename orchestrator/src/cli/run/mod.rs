@@ -77,6 +77,8 @@ async fn supervise(
     mode: LaunchMode,
     mut signals: TerminationSignals,
 ) -> Result<i32, Error> {
+    // A script hears of a signal itself, and saves within `shutdown_grace`.
+    let settings = Settings { preemption_grace: None, ..settings };
     let starting =
         Job::start(config, settings, mode, Console::start(own_entry()?).map_err(system)?, exit::register);
     let job = tokio::select! {

@@ -1,12 +1,11 @@
 //! One device group, and the rules within it.
 
-use rankwise_proto::resources::{
-    Demand, Device, GroupSpec, REPLICA_AXIS, Ranks, RanksError, Restart, Roles, parse_size,
-};
+use rankwise_proto::mesh::REPLICA_AXIS;
+use rankwise_proto::resources::{Demand, Device, GroupSpec, Ranks, RanksError, Restart, Roles, parse_size};
 
 use super::value;
 use crate::config::mistake::{Mistake, quoted};
-use crate::config::settings::SIZE_FIX;
+use crate::config::settings::{SIZE_FIX, parse_period_or_off};
 use crate::config::tree::{MapEntry, Node, Shape};
 
 const KEYS: &[&str] = &[
@@ -23,6 +22,7 @@ const KEYS: &[&str] = &[
     "mesh",
     "max_restarts",
     "restart",
+    "hang_timeout",
     "env",
     "python",
 ];
@@ -70,6 +70,10 @@ pub fn read<'a>(group: &MapEntry<'a>) -> Result<Group<'a>, Mistake> {
             "mesh" => spec.mesh.0 = mesh(entry)?,
             "max_restarts" => spec.max_restarts = value::count(entry, 0)?,
             "restart" => spec.restart = value::word(entry)?,
+            "hang_timeout" => {
+                spec.hang_timeout =
+                    parse_period_or_off(value::text(entry)?).map_err(|fix| value::invalid(entry, fix))?;
+            }
             "env" => spec.env = value::variables(entry)?,
             "python" => spec.python = Some(interpreter(entry)?),
             _ => {}

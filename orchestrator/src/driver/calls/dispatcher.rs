@@ -6,17 +6,25 @@ use std::time::{Duration, Instant};
 
 use rankwise_core::group::{
     CallAction, CallKey, GroupEvent, GroupSettings, GroupState, PerRank, ProcessAction, RankEvent, StartId,
+    StateCodec,
 };
 use rankwise_proto::error::{Error, RankLocation, Report};
 use rankwise_proto::ids::MAX_IN_FLIGHT;
 use rankwise_proto::messages::call::{Reply, ReplyKind, Signal};
 use rankwise_proto::messages::worker::StopMode;
 use rankwise_transport::lane::SpinPolicy;
-use rankwise_transport::payload::Payload;
+use rankwise_transport::payload::{Payload, shards};
 use tokio::sync::oneshot;
 
 use super::routes::{Route, Routes};
 use crate::driver::services::JobServices;
+
+pub(crate) const STATE_CODEC: StateCodec<Payload> = StateCodec {
+    // A rank that gets a garbled shard back says so.
+    item_count: |shard| shards::open(shard.clone()).map_or(0, |(item_count, _)| item_count),
+    of_shards: shards::share,
+    size: Payload::size,
+};
 
 pub(super) type ToSupervisor = Box<dyn Fn(ProcessAction) + Send>;
 
@@ -34,6 +42,7 @@ pub(super) struct Dispatcher {
     /// To be woken once the lock is let go.
     woken: PerRank<Waker>,
     stop_waiters: Vec<oneshot::Sender<Result<(), Error>>>,
+    pub resize_waiter: Option<oneshot::Sender<Result<(), Box<Report>>>>,
     /// Whether a reply has just become one that no caller polls for.
     must_listen: bool,
     /// Whether the lanes notify of replies. That costs a system call and two wake-ups, so they do only when they must.
@@ -45,13 +54,14 @@ impl Dispatcher {
         Self {
             group: settings.name.clone(),
             routes: Routes::new(settings.world_size),
-            state: GroupState::new(settings),
+            state: GroupState::new(settings, STATE_CODEC),
             spin_policy: SpinPolicy::default(),
             supervisor: None,
             services,
             sleepers: Vec::new(),
             woken: PerRank::new(),
             stop_waiters: Vec::new(),
+            resize_waiter: None,
             must_listen: false,
             is_listening: false,
         }
@@ -121,7 +131,16 @@ impl Dispatcher {
                     let _ = waiter.send(result.clone());
                 }
             }
+            ProcessAction::ResizeEnded(result) => {
+                self.services.directories.resize(&self.group, self.state.world_size());
+                if let Some(waiter) = self.resize_waiter.take() {
+                    let _ = waiter.send(result);
+                }
+            }
             action => {
+                if let ProcessAction::Start { world_size, .. } = action {
+                    self.services.directories.resize(&self.group, world_size);
+                }
                 if let Some(supervisor) = &self.supervisor {
                     supervisor(action);
                 }
@@ -192,7 +211,7 @@ impl Dispatcher {
     }
 
     pub fn receive_all(&mut self) {
-        for rank in 0..self.routes.world_size() {
+        for rank in 0..self.routes.rank_count() {
             while !self.receive_and_listen(rank) {}
         }
     }

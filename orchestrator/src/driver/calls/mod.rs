@@ -8,7 +8,8 @@ mod routes;
 mod shared_group;
 mod ticket;
 
+pub(super) use self::dispatcher::STATE_CODEC;
 pub(super) use self::references::OwnerHandle;
 pub(super) use self::routes::Route;
-pub(super) use self::shared_group::SharedGroup;
+pub(super) use self::shared_group::{SharedGroup, Taken};
 pub(super) use self::ticket::Ticket;

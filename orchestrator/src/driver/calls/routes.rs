@@ -79,17 +79,21 @@ impl Routes {
         Self((0..world_size).map(|_| None).collect())
     }
 
-    pub fn world_size(&self) -> usize {
+    /// The most ranks that the group has had.
+    pub fn rank_count(&self) -> usize {
         self.0.len()
     }
 
     pub fn connect(&mut self, route: Route) {
         let rank = route.rank;
+        self.0.resize_with(self.0.len().max(rank + 1), || None);
         self.0[rank] = Some(route);
     }
 
     pub fn disconnect(&mut self, rank: usize) {
-        self.0[rank] = None;
+        if let Some(route) = self.0.get_mut(rank) {
+            *route = None;
+        }
     }
 
     pub fn is_relayed(&self, rank: usize) -> bool {

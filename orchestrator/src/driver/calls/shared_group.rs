@@ -1,13 +1,15 @@
 //! A group's state machine behind its lock, with the tasks that feed it.
 
+use std::collections::BTreeMap;
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use rankwise_core::group::{
-    Completed, GroupEvent, GroupSettings, GroupState, ProcessAction, RankBacklog, RankEvent, StartId,
-    StopReason,
+    Completed, GroupEvent, GroupSettings, GroupState, ProcessAction, RankBacklog, RankEvent, Snapshot,
+    StartId, StopReason,
 };
 use rankwise_proto::error::{Error, ErrorKind, RankLocation, Report};
 use rankwise_proto::ids::ObjectId;
@@ -31,8 +33,19 @@ struct Locked {
     timer_set_for: Option<Instant>,
 }
 
+/// The call that has taken an object's states in one group.
+pub(crate) struct Taken<'a> {
+    pub group: &'a SharedGroup,
+    pub object: ObjectId,
+    pub completed: Completed<Payload>,
+}
+
 pub(crate) struct SharedGroup {
     locked: Mutex<Locked>,
+    /// That calls are cut for, as of the latest turn.
+    world_size: AtomicUsize,
+    /// Held for reading while a call is cut and submitted, and for writing while a resize changes the size.
+    cutting: RwLock<()>,
     timer_is_late: Arc<Notify>,
     /// The runtime that moves payloads.
     data: Handle,
@@ -44,6 +57,8 @@ impl SharedGroup {
         let timer_is_late = Arc::new(Notify::new());
         let (made, is_made) = oneshot::channel();
         let shared = Arc::new(Self {
+            world_size: AtomicUsize::new(settings.world_size),
+            cutting: RwLock::new(()),
             locked: Mutex::new(Locked {
                 dispatcher: Dispatcher::new(settings, services),
                 timer_set_for: None,
@@ -61,6 +76,7 @@ impl SharedGroup {
         let mut locked = self.locked.lock();
         let result = work(&mut locked.dispatcher);
         let woken = locked.dispatcher.finish_turn();
+        self.world_size.store(locked.dispatcher.state.world_size(), Ordering::Relaxed);
         if let Some(next) = locked.dispatcher.state.next_timeout()
             && locked.timer_set_for.is_none_or(|set_for| next < set_for)
         {
@@ -77,6 +93,36 @@ impl SharedGroup {
     /// A turn that needs only the state machine.
     pub fn with_state<T>(&self, work: impl FnOnce(&mut GroupState<Payload>) -> T) -> T {
         self.turn(|dispatcher| work(&mut dispatcher.state))
+    }
+
+    #[inline]
+    pub fn world_size(&self) -> usize {
+        self.world_size.load(Ordering::Relaxed)
+    }
+
+    /// No resize takes effect until this is dropped.
+    #[inline]
+    pub fn begin_cutting(&self) -> RwLockReadGuard<'_, ()> {
+        // It must not queue behind a resize: whoever that waits for may need this thread's GIL.
+        self.cutting.read_recursive()
+    }
+
+    /// Blocks until no call is being cut, and tells the group.
+    pub fn pause_cutting(&self) {
+        let _paused = self.cutting.write();
+        self.handle(GroupEvent::CuttingPaused);
+    }
+
+    /// See [`GroupState::resize`].
+    pub async fn resize(&self, world_size: usize) -> Result<(), Box<Report>> {
+        let (waiter, ended) = oneshot::channel();
+        self.turn(|dispatcher| {
+            dispatcher.resize_waiter = Some(waiter);
+            dispatcher.state.resize(Instant::now(), world_size);
+        });
+        let result = ended.await.expect("the group keeps its waiter");
+        // The turn that has ended it may not be over.
+        self.turn(|_| result)
     }
 
     /// `supervisor` gets the actions that start and stop processes. It is called under the lock.
@@ -119,21 +165,28 @@ impl SharedGroup {
         })
     }
 
-    /// Every group keeps its part of an object's snapshot, or none does.
-    pub fn keep_snapshot(
-        object: ObjectId,
-        mut parts: Vec<(&Self, Completed<Payload>)>,
+    /// Every group keeps its objects' `snapshots`, one for each of `taken`, or none does. Without any, it only
+    /// tells whether they could be kept now.
+    pub fn keep_snapshots(
+        taken: &[Taken<'_>],
+        snapshots: Option<Vec<Snapshot<Payload>>>,
     ) -> Result<(), Box<Report>> {
         // One order of locking prevents deadlock. Neither step has actions, so no turn has to be finished.
-        parts.sort_by_key(|(shared, _)| std::ptr::from_ref(*shared));
-        let mut checked = Vec::new();
-        for (shared, taken) in parts {
-            let mut locked = shared.locked.lock();
-            locked.dispatcher.state.check_snapshot(object, &taken)?;
-            checked.push((locked, taken));
+        let groups: BTreeMap<*const Self, &Self> =
+            taken.iter().map(|one| (std::ptr::from_ref(one.group), one.group)).collect();
+        let mut locked: BTreeMap<_, _> =
+            groups.into_iter().map(|(key, group)| (key, group.locked.lock())).collect();
+        for Taken { group, object, completed } in taken {
+            if let Some(locked) = locked.get_mut(&std::ptr::from_ref(*group)) {
+                locked.dispatcher.state.check_snapshot(*object, completed)?;
+            }
         }
-        for (mut locked, taken) in checked {
-            locked.dispatcher.state.keep_snapshot(object, taken);
+        for (Taken { group, object, completed }, snapshot) in
+            taken.iter().zip(snapshots.into_iter().flatten())
+        {
+            if let Some(locked) = locked.get_mut(&std::ptr::from_ref(*group)) {
+                locked.dispatcher.state.keep_snapshot(*object, completed, snapshot);
+            }
         }
         Ok(())
     }

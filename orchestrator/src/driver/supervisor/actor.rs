@@ -1,6 +1,6 @@
 //! The actor that carries out what a group's state machine asks for its processes, and tells it what they do.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,15 +11,17 @@ use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef, SpawnErr};
 use rankwise_core::group::{GroupEvent, GroupSettings, ProcessAction, Reach, StartId};
 use rankwise_proto::error::{ErrorKind, Report};
+use rankwise_proto::ids::ObjectId;
 use rankwise_proto::messages::worker::StopMode;
 use rankwise_proto::resources::GroupSpec;
-use rankwise_transport::runtime::{Task, spawn_supervised};
+use rankwise_transport::runtime::{BlockingThread, Task, spawn_supervised};
 
 use super::connect::routes_to;
 use super::group_launch::GroupLaunch;
 use super::launch_specs::interpreter_for;
 use super::node_launch::{LaunchResult, NodeLaunch, OnLoss, RankLoss};
 use crate::driver::calls::SharedGroup;
+use crate::driver::hooks::Hooks;
 use crate::driver::services::JobServices;
 
 /// The group's processes, while it has any.
@@ -40,10 +42,20 @@ pub(crate) struct Supervisor {
     pub services: Arc<JobServices>,
     pub group: Arc<SharedGroup>,
     pub current: CurrentLaunch,
+    pub hooks: Arc<Hooks>,
 }
 
-/// The task for one replica, or with `None` for the whole group. A later one ends the one before.
-type Tasks = HashMap<Option<usize>, Task>;
+/// What a task is for. A later one for the same ends the one before.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Purpose {
+    /// Starts or stops one replica, or with `None` the whole group.
+    Processes(Option<usize>),
+    Hooks(StartId),
+    Hang,
+    Resize,
+}
+
+type Tasks = BTreeMap<Purpose, Task>;
 
 impl Actor for Supervisor {
     type Msg = Message;
@@ -66,6 +78,9 @@ impl Actor for Supervisor {
             Message::Happened(event) => {
                 if let GroupEvent::Stopped(_) = event {
                     *self.current.lock() = None;
+                }
+                if let GroupEvent::HooksRan { start, .. } = event {
+                    tasks.remove(&Purpose::Hooks(start));
                 }
                 self.group.handle(event);
             }
@@ -119,17 +134,38 @@ impl Supervisor {
             return;
         };
         match action {
-            ProcessAction::Start { start, replica, restart_count, .. } => {
-                let starting =
-                    StartTask { supervisor: self.clone(), launch, id: start, actor: myself.clone() };
-                tasks.insert(replica, spawn(myself, starting.run(replica, restart_count)));
+            ProcessAction::Start { start, replica, world_size, restart_count, .. } => {
+                let supervisor =
+                    Self { settings: GroupSettings { world_size, ..self.settings.clone() }, ..self.clone() };
+                let starting = StartTask { supervisor, launch, id: start, actor: myself.clone() };
+                tasks
+                    .insert(Purpose::Processes(replica), spawn(myself, starting.run(replica, restart_count)));
+            }
+            ProcessAction::RunHooks { start, objects } => {
+                tasks.insert(Purpose::Hooks(start), spawn(myself, self.run_hooks(start, &objects)));
+            }
+            ProcessAction::TraceHang { call, cause } => {
+                let traced = trace_hang(self.services.clone(), launch, cause);
+                tasks.insert(
+                    Purpose::Hang,
+                    spawn(myself, traced.map(move |cause| Some(GroupEvent::Hung { call, cause }))),
+                );
+            }
+            ProcessAction::PauseCutting => {
+                let group = self.group.clone();
+                let paused = BlockingThread::new("rankwise-resize").run(move || group.pause_cutting());
+                // With no thread to wait on, a call that is being cut just now is refused.
+                tasks.insert(
+                    Purpose::Resize,
+                    spawn(myself, paused.map(|paused| paused.err().map(|_| GroupEvent::CuttingPaused))),
+                );
             }
             ProcessAction::Explain { start, replica, cause } => {
                 let explain = async move {
                     let cause = launch.with_last_output(cause).await;
                     Some(GroupEvent::Lost { start, replica, cause, reach: Reach::Rank })
                 };
-                tasks.insert(Some(replica), spawn(myself, explain));
+                tasks.insert(Purpose::Processes(Some(replica)), spawn(myself, explain));
             }
             ProcessAction::AnnounceLoss { replica, rank, cause } => {
                 launch.announce_loss(replica, rank, &cause)
@@ -137,19 +173,56 @@ impl Supervisor {
             ProcessAction::StopReplica { start, replica, mode, grace } => {
                 let stopped = launch.stop_replica(replica, mode, grace);
                 let event = GroupEvent::ReplicaStopped { start, replica };
-                tasks.insert(Some(replica), spawn(myself, stopped.map(|()| Some(event))));
+                tasks.remove(&Purpose::Hooks(start));
+                tasks.insert(Purpose::Processes(Some(replica)), spawn(myself, stopped.map(|()| Some(event))));
             }
             ProcessAction::Stop { mode, grace } => {
                 tasks.clear();
                 let stopped = launch.stop(mode, grace);
-                tasks.insert(None, spawn(myself, stopped.map(|result| Some(GroupEvent::Stopped(result)))));
+                tasks.insert(
+                    Purpose::Processes(None),
+                    spawn(myself, stopped.map(|result| Some(GroupEvent::Stopped(result)))),
+                );
             }
             ProcessAction::WarnOfWait(report) => launch.worker_messages.warn_of_wait(report),
             ProcessAction::Hasten { grace } => launch.hasten(grace),
             // The group's dispatcher does these itself.
-            ProcessAction::StopEnded(_) | ProcessAction::Warn(_) | ProcessAction::RecordFailure(_) => {}
+            ProcessAction::StopEnded(_)
+            | ProcessAction::Warn(_)
+            | ProcessAction::RecordFailure(_)
+            | ProcessAction::ResizeEnded(_) => {}
         }
     }
+
+    fn run_hooks(
+        &self,
+        start: StartId,
+        objects: &[ObjectId],
+    ) -> impl Future<Output = Option<GroupEvent>> + use<> {
+        let (services, name, running) =
+            (self.services.clone(), self.settings.name.clone(), self.hooks.run(objects));
+        async move {
+            let words = |waited| {
+                format!(
+                    "group `{name}`: its calls have waited {waited} for an `on_restart` hook; only calls through a \
+                     handle on the hook's own thread go first"
+                )
+            };
+            Some(GroupEvent::HooksRan { start, result: services.warn_while(running, words).await })
+        }
+    }
+}
+
+/// Blames the rank at the end of the chain of waits, if that is one of the same group's.
+async fn trace_hang(services: Arc<JobServices>, launch: Arc<GroupLaunch>, cause: Report) -> Report {
+    let traced = services.diagnosis.trace(cause.clone()).await;
+    launch
+        .with_last_output(if traced.group == cause.group {
+            traced
+        } else {
+            Report { notes: traced.notes, ..cause }
+        })
+        .await
 }
 
 /// One start of the processes of a replica, or of all.
@@ -165,7 +238,7 @@ impl StartTask {
     async fn run(self, replica: Option<usize>, restart_count: usize) -> Option<GroupEvent> {
         let Supervisor { settings, services, .. } = &self.supervisor;
         let ranks = settings.ranks_of(replica);
-        let launches = match self.launch.find_nodes(&ranks, restart_count).await {
+        let launches = match self.launch.find_nodes(&ranks, settings.replicas(), restart_count).await {
             Ok(launches) => launches,
             Err(cause) => return Some(GroupEvent::Unplaceable { start: self.id, cause: *cause }),
         };
@@ -183,7 +256,7 @@ impl StartTask {
     }
 
     async fn start_and_connect(&self, launches: &[Arc<NodeLaunch>]) -> LaunchResult<()> {
-        let Supervisor { services, group, .. } = &self.supervisor;
+        let Supervisor { settings, services, group, .. } = &self.supervisor;
         let start = self.id;
         let actor = self.actor.clone();
         let on_loss: OnLoss =
@@ -202,7 +275,7 @@ impl StartTask {
             });
         let on_loss = &on_loss;
         let mut on_each_node = Vec::new();
-        for (node, spec) in launches.iter().zip(self.launch.specs_for(launches).await?) {
+        for (node, spec) in launches.iter().zip(self.launch.specs_for(launches, settings.world_size).await?) {
             on_each_node.push(async move {
                 let locations = self.launch.start_processes(node, spec, on_loss.clone()).await?;
                 LaunchResult::Ok((locations, routes_to(node, services, group, on_loss).await?))

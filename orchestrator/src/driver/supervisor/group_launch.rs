@@ -11,9 +11,11 @@ use parking_lot::Mutex;
 use rankwise_core::group::overdue_warning;
 use rankwise_proto::error::{ErrorKind, RankLocation, Report};
 use rankwise_proto::ids::LaunchId;
+use rankwise_proto::mesh::Axis;
 use rankwise_proto::messages::agent::{Answer, Ask, LaunchSpec};
 use rankwise_proto::messages::worker::{FromWorker, StopMode, ToWorker};
 use rankwise_proto::resources::GroupSpec;
+use rankwise_transport::signals::ENDING;
 use tokio::time::timeout;
 
 use super::launch_specs::launch_specs;
@@ -92,17 +94,24 @@ impl GroupLaunch {
     pub(super) async fn find_nodes(
         &self,
         ranks: &[usize],
+        replicas: Axis,
         restart_count: usize,
     ) -> LaunchResult<Vec<Arc<NodeLaunch>>> {
         let _one_at_a_time = self.searching.lock().await;
         let launches =
-            NodeSearch { services: &self.services, group: &self.spec, ranks, restart_count }.run().await?;
+            NodeSearch { services: &self.services, group: &self.spec, ranks, replicas, restart_count }
+                .run()
+                .await?;
         self.launches.lock().current.extend(launches.iter().cloned());
         Ok(launches)
     }
 
     /// What each launch's node is to start. Rank 0's node is asked for the port, and again if that node is lost.
-    pub(super) async fn specs_for(&self, launches: &[Arc<NodeLaunch>]) -> LaunchResult<Vec<LaunchSpec>> {
+    pub(super) async fn specs_for(
+        &self,
+        launches: &[Arc<NodeLaunch>],
+        world_size: usize,
+    ) -> LaunchResult<Vec<LaunchSpec>> {
         let mut kept = self.master.lock().await;
         let is_held =
             self.launches.lock().port_holder.as_ref().is_some_and(|holder| holder.agent.loss().is_none());
@@ -111,7 +120,14 @@ impl GroupLaunch {
             None => self.lease_port(&launches[0]).await?,
         };
         *kept = Some(master);
-        Ok(launch_specs(&self.services, &self.spec, self.id, master, self.python.as_deref(), launches))
+        Ok(launch_specs(
+            &self.services,
+            (&self.spec, world_size),
+            self.id,
+            master,
+            self.python.as_deref(),
+            launches,
+        ))
     }
 
     async fn lease_port(&self, first: &NodeLaunch) -> LaunchResult<SocketAddr> {
@@ -136,13 +152,17 @@ impl GroupLaunch {
         on_loss: OnLoss,
     ) -> LaunchResult<Vec<(usize, RankLocation)>> {
         let watched = Arc::downgrade(launch);
-        let worker_messages = self.worker_messages.clone();
+        let (worker_messages, preemption) = (self.worker_messages.clone(), self.services.preemption.clone());
         let ended_ranks = AtomicUsize::new(0);
         launch.agent.watch(launch.id, move |event| {
             let Some(launch) = watched.upgrade() else { return };
             match event {
                 NodeEvent::Said(rank, FromWorker::Signalled(signal)) => {
-                    on_loss(launch.rank_signalled(rank, signal))
+                    let is_notice =
+                        preemption.take(signal, format_args!("rank {rank} of group `{}`", launch.group));
+                    if !is_notice && ENDING.contains(&signal) {
+                        on_loss(launch.rank_signalled(rank, signal));
+                    }
                 }
                 NodeEvent::Leaving(cause) => on_loss(launch.node_leaving(cause)),
                 NodeEvent::Said(rank, message) => worker_messages.on_message(&launch, rank, message),

@@ -32,13 +32,15 @@ pub(super) fn interpreter_for(group: &GroupSpec, language: Language) -> Option<S
 /// One for each of `launches`. The ranks know their group by `id`, and meet at `master`.
 pub(super) fn launch_specs(
     services: &JobServices,
-    group: &GroupSpec,
+    (group, world_size): (&GroupSpec, usize),
     id: LaunchId,
     master: SocketAddr,
     python: Option<&str>,
     launches: &[Arc<NodeLaunch>],
 ) -> Vec<LaunchSpec> {
-    let placements = services.placements(group.name());
+    // During a resize, there are places for the larger of the two sizes.
+    let reserved = services.placements(group.name());
+    let placements = &reserved[..world_size.min(reserved.len())];
     let settings = &services.settings;
     let identity = GroupIdentity {
         name: group.name().to_owned(),
@@ -48,7 +50,7 @@ pub(super) fn launch_specs(
         max_message: settings.max_message,
         driver_args: own_interpreter().map_or_else(own_args, |interpreter| interpreter.args.clone()),
         launch: id,
-        mesh: group.mesh.clone(),
+        mesh: group.mesh.resized(placements.len()).unwrap_or_default(),
         straggler_warning: settings.straggler_warning,
         liveness_timeout: settings.liveness_timeout,
         nccl_timeout: settings.nccl_timeout,
@@ -61,7 +63,7 @@ pub(super) fn launch_specs(
     let inventory = |node| inventories.get(&node).copied().unwrap_or(&launches[0].agent.contact.inventory);
     let config = &services.config;
     let mut setups: Vec<_> =
-        environment::setups(config.experiment.as_deref(), &config.env, group, &placements, inventory)
+        environment::setups(config.experiment.as_deref(), &config.env, group, placements, inventory)
             .map(Some)
             .collect();
     let ranks_by_node = services.ranks_by_node();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rankwise_proto::error::{ErrorKind, RankLocation, Report};
 use rankwise_proto::ids::{LaunchId, NodeId};
+use rankwise_proto::mesh::Axis;
 use rankwise_proto::messages::head::Want;
 use rankwise_proto::resources::{Device, GroupSpec};
 
@@ -16,6 +17,7 @@ pub(super) struct NodeSearch<'a> {
     pub group: &'a GroupSpec,
     /// Ascending.
     pub ranks: &'a [usize],
+    pub replicas: Axis,
     pub restart_count: usize,
 }
 
@@ -38,11 +40,10 @@ impl NodeSearch<'_> {
         let unreachable =
             || Report::new(ErrorKind::WorkerLost, "one of its nodes cannot be reached").in_group(name);
         let placements = self.services.placements(name);
-        let replicas = self.group.replicas();
         let mut sorted = BTreeMap::<(usize, NodeId), Vec<usize>>::new();
         for &rank in self.ranks {
             let node = placements.get(rank).ok_or_else(unreachable)?.node;
-            sorted.entry((replicas.coordinate(rank), node)).or_default().push(rank);
+            sorted.entry((self.replicas.coordinate(rank), node)).or_default().push(rank);
         }
         let mut launches = Vec::new();
         for ((replica, node), ranks) in sorted {

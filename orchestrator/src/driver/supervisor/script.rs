@@ -10,6 +10,7 @@ use rankwise_core::group::{RestartPolicy, overdue_warning};
 use rankwise_node::os::signals::TerminationSignals;
 use rankwise_proto::error::{Error, Report, list_of};
 use rankwise_proto::exit_cause::{ExitCause, signal_name};
+use rankwise_proto::mesh::Axis;
 use rankwise_proto::messages::agent::RankSetup;
 use rankwise_proto::messages::worker::StopMode;
 use rankwise_proto::resources::{GroupSpec, Restart};
@@ -144,8 +145,9 @@ impl ScriptRunner {
             tokio::time::sleep(pause).await;
         }
         let ranks: Vec<usize> = (0..self.spec.demand.world_size()).collect();
-        let nodes = launch.find_nodes(&ranks, policy.used()).await?;
-        let mut specs = launch.specs_for(&nodes).await?;
+        let nodes =
+            launch.find_nodes(&ranks, Axis { index: 0, size: 1, stride: ranks.len() }, policy.used()).await?;
+        let mut specs = launch.specs_for(&nodes, ranks.len()).await?;
         for setup in specs.iter_mut().flat_map(|spec| &mut spec.ranks) {
             prepare(setup, policy.used());
         }

@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rankwise_core::group::{CallKey, Completed, GroupState, Items, Outcome, PendingCall, StopReason};
+use rankwise_core::group::{
+    CallKey, Completed, GroupState, Items, Outcome, PendingCall, Snapshot, StateCodec, StopReason,
+};
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::ids::ObjectId;
+use rankwise_proto::state::StateLayout;
 
 use super::world::World;
 use crate::check::{check, violation};
@@ -18,6 +21,9 @@ use crate::wire::{CallNumber, Payload};
 const MOST_CALLERS_WATCHED: usize = 64;
 
 pub(super) type Group = GroupState<Payload>;
+
+pub(super) const CODEC: StateCodec<Payload> =
+    StateCodec { item_count: |_| 0, of_shards: |_, shards| shards[0].clone(), size: |_| 0 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
@@ -233,7 +239,8 @@ fn keep_snapshot(world: &mut World<'_>, group: &mut Group, number: CallNumber, t
         Ok(()) => {
             let states = taken.results.iter().map(|(_, state)| state.value).collect();
             world.history.object(object).on_snapshot_kept(number, states);
-            group.keep_snapshot(object, taken);
+            let snapshot = Snapshot::in_memory(CODEC, StateLayout::PerRank, taken.results.clone());
+            group.keep_snapshot(object, &taken, snapshot);
         }
         Err(report) => {
             world.cx.trace(format_args!("  snapshot {number} is refused: {report}"));

@@ -7,7 +7,7 @@ use rankwise_proto::error::Report;
 use rankwise_proto::messages::call::Signal;
 use rankwise_proto::resources::Placed;
 
-use super::callers::{Callers, Group};
+use super::callers::{CODEC, Callers, Group};
 use super::connections::Connections;
 use super::launches::{Launched, StartStage};
 use super::supervisor::{News, Supervisor, loss_of};
@@ -29,7 +29,7 @@ pub struct Driver {
 impl Driver {
     pub fn new(scenario: &Scenario) -> Self {
         Self {
-            group: Group::new(scenario.settings()),
+            group: Group::new(scenario.settings(), CODEC),
             callers: Callers::default(),
             connections: Connections::new(scenario.world_size()),
             supervisor: Supervisor::default(),

@@ -56,7 +56,7 @@ pub(super) fn loss_of(rank: usize, message: &str) -> Box<Report> {
 impl Supervisor {
     pub fn carry_out(&mut self, world: &mut World<'_>, action: ProcessAction) {
         match action {
-            ProcessAction::Start { start, replica, restart_count, language } => {
+            ProcessAction::Start { start, replica, restart_count, language, .. } => {
                 world.history.on_start(restart_count);
                 world.history.language_started = language;
                 if restart_count > 0 {
@@ -87,6 +87,10 @@ impl Supervisor {
                 }
             }
             ProcessAction::WarnOfWait(_) => {}
+            ProcessAction::RunHooks { .. }
+            | ProcessAction::TraceHang { .. }
+            | ProcessAction::PauseCutting
+            | ProcessAction::ResizeEnded(_) => unreachable!("no episode asks for this"),
             ProcessAction::StopEnded(result) => {
                 world.history.on_stop_ended();
                 let running = world.cluster.running();

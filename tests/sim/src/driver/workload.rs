@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use rankwise_core::group::{Blueprint, CallKey, Deadline, StopReason, WINDOW};
-use rankwise_core::plan::{self, CallPlan, Division};
+use rankwise_core::group::{Blueprint, CallKey, Deadline, StopReason, WINDOW, snapshot_call};
+use rankwise_core::plan::{CallPlan, Division};
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::ids::{FunctionId, MAX_IN_FLIGHT, ObjectId, RemoteId};
 use rankwise_proto::messages::call::STREAM_WINDOW;
@@ -214,7 +214,7 @@ impl Program<'_, '_> {
         cx.count(Section::Call, "snapshot");
         cx.trace(format_args!("  call {number} takes a snapshot of object {}", object.0));
         let mut submission =
-            plan::snapshot(object, &SCHEMA, scenario.world_size()).expect("the worker has one");
+            snapshot_call(object, &SCHEMA, scenario.world_size(), None).expect("the worker has one");
         // A real snapshot has no arguments. These only tell the ranks which call it is.
         for part in &mut submission.parts {
             part.payload = cx.payloads.make(Value::Arguments { call: number, piece: part.rank });

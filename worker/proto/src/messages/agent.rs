@@ -1,6 +1,7 @@
 //! What a driver and an agent say to each other.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -39,6 +40,7 @@ pub struct JobSpec {
     pub env: Variables,
     pub liveness_timeout: Duration,
     pub shutdown_grace: Duration,
+    pub preemption_grace: Option<Duration>,
     /// How long a process may take to reach `init`.
     pub start_timeout: Duration,
     pub logs: LogSpec,
@@ -105,6 +107,8 @@ pub enum Ask {
     Stop(StopMode, Duration),
     /// Answered when the node has shown its scripts' output, or has given up on its reader.
     FlushOutput,
+    /// What the node reads in the lock file of a checkpoint folder.
+    ReadLock(#[serde(with = "crate::encoding::os_bytes")] OsString),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -121,6 +125,7 @@ pub enum Answer {
     /// With the ranks that had to be signalled.
     Stopped(Vec<usize>),
     OutputFlushed,
+    Lock(String),
     Refused(String),
     /// The rank that could not be started, and why.
     NotStarted(usize, String),
@@ -174,6 +179,8 @@ pub enum FromAgent {
     GpuFaults(BTreeMap<usize, String>),
     /// The node is ending the job's ranks, with the whole grace, and starts no more.
     Leaving(LeaveCause),
+    /// The node got this signal, which the job takes as a notice of preemption.
+    Preempted(i32),
 }
 
 /// Why a node ends its ranks in order.

@@ -1,5 +1,6 @@
 //! A call on a worker's lane, and what comes back.
 
+use std::ffi::OsString;
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -28,7 +29,9 @@ pub struct Request {
     pub answer: bool,
     /// Which ranks get this call.
     pub collective_scope: CollectiveScope,
-    /// How many replicas have been restarted among the group's running ranks.
+    /// The group's size that the call was cut for. Replicas may have come or gone since the rank started.
+    pub world_size: usize,
+    /// How often replicas have been restarted or added among the group's running ranks.
     pub epoch: u64,
     /// For the references in the arguments. Each must be answered by one [`ReplyKind::Released`].
     pub references: Vec<RemoteRef>,
@@ -61,6 +64,18 @@ pub enum Action {
     InvokeConcurrently(FunctionId),
     /// Drops the object, if it exists.
     Destroy,
+    /// Runs the `#[snapshot]`. A rank whose answer is wanted writes its state, and answers with the file.
+    Save {
+        /// The file's path, up to the rank's number.
+        #[serde(with = "crate::encoding::os_bytes")]
+        prefix: OsString,
+    },
+    /// Runs the `#[restore]`, with states that are in files.
+    Load,
+    /// Reads the files that it is given, and answers with what is wrong with them.
+    Verify,
+    /// Only answers.
+    Ping,
 }
 
 /// The header of a frame from a worker.

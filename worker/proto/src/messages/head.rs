@@ -68,6 +68,13 @@ pub enum Want {
         may_change_node: bool,
         unreachable: Vec<NodeId>,
     },
+    /// Places for further ranks of a group, or the release of its last ones. The others keep theirs.
+    Resize {
+        group: String,
+        ranks: usize,
+        nproc_per_node: Option<usize>,
+        unreachable: Vec<NodeId>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

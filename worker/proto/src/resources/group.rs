@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::ranks::Ranks;
 use crate::env_names::Variables;
-use crate::mesh::{Axis, Mesh};
-
-pub const REPLICA_AXIS: &str = "dp";
+use crate::mesh::Mesh;
 
 /// What a group's ranks compute on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -180,6 +179,7 @@ pub struct GroupSpec {
     pub mesh: Mesh,
     pub max_restarts: usize,
     pub restart: Restart,
+    pub hang_timeout: Option<Duration>,
     pub env: Variables,
     /// The interpreter of its Python workers, if the config names one.
     pub python: Option<String>,
@@ -194,6 +194,7 @@ impl GroupSpec {
             mesh: Mesh::default(),
             max_restarts: 0,
             restart: Restart::Group,
+            hang_timeout: None,
             env: Variables::new(),
             python: None,
         }
@@ -201,16 +202,6 @@ impl GroupSpec {
 
     pub fn serving_every_role(ranks: usize) -> Self {
         Self::new(Demand::new("default", Device::Cpu, Ranks::Count(ranks)), Roles::Every)
-    }
-
-    /// Ranks with one coordinate along this are restarted together.
-    pub fn replicas(&self) -> Axis {
-        let size = if self.restart == Restart::Replica { self.demand.world_size() } else { 1 };
-        self.mesh.axis(REPLICA_AXIS).ok().filter(|_| self.restart == Restart::Replica).unwrap_or(Axis {
-            index: 0,
-            size,
-            stride: 1,
-        })
     }
 
     pub fn name(&self) -> &str {

@@ -8,7 +8,7 @@ mod ranks;
 mod size;
 
 pub use self::group::{
-    Demand, Device, GroupSpec, Labels, Millicores, REPLICA_AXIS, Restart, Roles, Strategy, Visibility, Word,
+    Demand, Device, GroupSpec, Labels, Millicores, Restart, Roles, Strategy, Visibility, Word,
 };
 pub use self::health::{GpuError, Health, Usage};
 pub use self::inventory::{Accelerators, Hardware, Inventory};

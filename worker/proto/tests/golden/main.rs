@@ -17,6 +17,7 @@ use rankwise_proto::messages::{
 use rankwise_proto::program::EntryPoint;
 use rankwise_proto::resources::{Device, Hardware, Ranks, Strategy};
 use rankwise_proto::schema::{ClassDeclaration, Language, Targets};
+use rankwise_proto::state;
 use rankwise_proto::version::Version;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -94,6 +95,8 @@ const TYPES: &[fn(&mut Tracer) -> Vec<String>] = &[
     samples::<link::Packet>,
     samples::<Targets>,
     samples::<Language>,
+    samples::<state::StateLayout>,
+    samples::<state::StateFile>,
     samples::<ClassDeclaration>,
     samples::<call::Action>,
     samples::<call::CollectiveScope>,

@@ -378,6 +378,18 @@ impl Decoder {
         self.bytes_read >= self.payload.inline.len()
     }
 
+    /// The values that have not been read.
+    pub fn into_unread(self) -> Payload {
+        let Self { payload, bytes_read, blocks_read } = self;
+        let bytes = payload.inline.get(bytes_read..).unwrap_or_default();
+        let blocks = payload.blocks().get(blocks_read..).unwrap_or_default().to_vec();
+        let handles = payload.attachments.as_ref().map(|all| all.handles.clone()).unwrap_or_default();
+        Payload {
+            inline: Inline::copy_of(bytes),
+            attachments: Some(Arc::new(Attachments { blocks, handles })),
+        }
+    }
+
     /// What `read` makes of the next value. It can look up the value's [`attachments`].
     ///
     /// # Errors

@@ -1,4 +1,6 @@
 //! What stands before each value of a payload: how it is encoded, how long it is, and how many blocks it has.
+//!
+//! Checkpoints hold values in this form, so every later release must read it, and each of its encodings.
 
 use std::fmt;
 

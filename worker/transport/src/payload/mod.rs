@@ -4,11 +4,13 @@ pub mod attachments;
 mod encoded;
 mod error;
 mod fidelity;
+pub mod file;
 mod from_python;
 mod inline;
 mod lead;
 mod msgpack;
 mod numbers;
+pub mod shards;
 pub mod stubs;
 
 pub use self::encoded::{Decoder, Encoder, Payload, Untyped};

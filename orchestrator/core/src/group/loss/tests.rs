@@ -5,8 +5,8 @@ use super::super::fixtures::*;
 use super::*;
 
 fn serving(world_size: usize) -> (CallTable<u32>, Objects<u32>) {
-    let mut objects = Objects::new(world_size);
-    objects.add(OBJECT, blueprint());
+    let mut objects = Objects::new();
+    objects.add(OBJECT, blueprint(), world_size);
     objects.mark_built(OBJECT);
     (open_table(world_size), objects)
 }

@@ -3,16 +3,16 @@
 use std::time::{Duration, Instant};
 
 use rankwise_proto::error::{ErrorKind, RankLocation, Report};
-use rankwise_proto::messages::call::CollectiveScope;
 use rankwise_proto::messages::worker::StopMode;
 
 use super::{FAILED_SPAWN_GRACE, GroupState, Phase};
 use crate::group::blame::overdue_warning;
 use crate::group::io::{CallAction, ProcessAction, StartId};
+use crate::group::loads::Availability;
 use crate::group::loss::Loss;
 use crate::group::restart::RestartPolicy;
 use crate::group::starts::{Extent, Rebuilt};
-use crate::group::submission::Submission;
+use crate::group::submission::{CallKind, Submission};
 
 impl<P: Clone + Default> GroupState<P> {
     pub(super) fn set_phase(&mut self, phase: Phase) -> Phase {
@@ -21,8 +21,20 @@ impl<P: Clone + Default> GroupState<P> {
         if self.is_stopping() {
             self.starts.give_up_all(&mut self.table);
             self.stragglers.stop();
+            self.hangs.stop();
+            if self.resize.is_some() {
+                self.interrupt_resize(self.cause_of_stop());
+            }
         }
         before
+    }
+
+    fn cause_of_stop(&self) -> Report {
+        match (&self.phase, &self.signal) {
+            (Phase::Interrupted { cause, .. }, _) => Report::clone(cause),
+            (_, Some((cause, _))) => cause.clone(),
+            (_, None) => self.objects.stopped(),
+        }
     }
 
     pub(super) fn loss<'a>(&'a mut self, cause: &'a Report) -> Loss<'a, P> {
@@ -40,14 +52,15 @@ impl<P: Clone + Default> GroupState<P> {
     /// A start that is no restart has a new budget.
     pub(super) fn start_if_needed(&mut self, now: Instant, restart: Option<Duration>) {
         let (Phase::Idle, Some(language)) = (&self.phase, self.objects.language()) else { return };
-        if restart.is_none() {
+        if restart.is_none() && !self.objects.have_state() {
             self.policy = RestartPolicy::new(self.settings.max_restarts);
             self.lost_nodes.clear();
         }
         self.set_phase(Phase::Starting);
         self.stragglers.schedule(now);
-        self.starts.begin_group(now + restart.unwrap_or_default(), self.policy.used(), language);
-        self.starts.launch_due(now, &mut self.actions);
+        self.hangs.schedule(now);
+        self.starts.begin_group(now + restart.unwrap_or_default(), self.policy.count(), language);
+        self.starts.launch_due(now, self.settings.world_size, &mut self.actions);
     }
 
     pub(super) fn on_started(
@@ -60,36 +73,85 @@ impl<P: Clone + Default> GroupState<P> {
         self.table.locations.extend(locations);
         self.has_remote_ranks |= is_remote;
         let ranks = self.settings.ranks_of(extent);
-        let scope = match self.settings.replicas {
-            _ if ranks.len() == self.settings.world_size => CollectiveScope::All,
-            Some(axis) if self.settings.has_mesh => CollectiveScope::Replicas(axis.index),
-            _ => CollectiveScope::Few,
-        };
-        let rebuilds = self.objects.rebuilds(&ranks).into_iter().map(|call| Submission { scope, ..call });
+        let scope = self.settings.scope_of(ranks.len());
+        let rebuilds = self.rebuilds(&ranks).into_iter().map(|call| Submission { scope, ..call });
         self.starts.on_launched(extent, rebuilds.collect());
+    }
+
+    /// The calls that bring the live objects back on `ranks`, which ascend.
+    fn rebuilds(&self, ranks: &[usize]) -> Vec<Submission<P>> {
+        let world_size = self.settings.world_size;
+        // Added replicas get their states later.
+        if let Some(resize) = self.resize.as_ref().filter(|resize| resize.is_adding(ranks[0])) {
+            return resize
+                .first_objects
+                .iter()
+                .filter_map(|&id| self.objects.rebuild(id, ranks, world_size))
+                .collect();
+        }
+        let mut calls = Vec::new();
+        for id in self.objects.live() {
+            calls.extend(self.objects.rebuild(id, ranks, world_size));
+            let carried = self.resize.as_ref().and_then(|resize| resize.state_for_restart(id));
+            if let (Some(snapshot), Some(schema)) =
+                (carried.or(self.objects.snapshot(id)), self.objects.schema(id))
+            {
+                calls.extend(snapshot.restore_call((id, schema), ranks, world_size, CallKind::Rebuild));
+            }
+        }
+        calls
     }
 
     /// Takes the steps that waited for calls to end.
     pub(super) fn advance(&mut self, now: Instant) {
         while self.starts.is_any_under_way()
-            && let Some((extent, rebuilt)) = self.starts.advance(&mut self.table)
+            && let Some(Rebuilt { start, extent, result }) = self.starts.advance(&mut self.table)
         {
-            match rebuilt {
-                Rebuilt::Whole => self.serve(now, extent),
-                Rebuilt::Failed(start, cause) => {
+            match result {
+                Ok(()) => self.on_rebuilt(now, start, extent),
+                Err(cause) => {
                     let replica = extent.unwrap_or(0);
                     self.actions.push_back(ProcessAction::Explain { start, replica, cause: *cause });
                 }
             }
         }
+        if self.resize.is_some() {
+            self.advance_resize(now);
+        }
         self.close_lanes_if_drained();
     }
 
-    fn serve(&mut self, now: Instant, extent: Extent) {
-        if extent.is_some() {
-            self.table.admission.loads.set_down(&self.settings.ranks_of(extent), false);
-            self.table.epoch += 1;
-        } else {
+    fn on_rebuilt(&mut self, now: Instant, start: StartId, extent: Extent) {
+        if self.is_being_added(extent) {
+            return self.starts.finish(extent);
+        }
+        self.table.epoch += u64::from(extent.is_some());
+        if !self.run_hooks(start, &self.settings.ranks_of(extent)) {
+            self.serve(now, extent);
+        }
+    }
+
+    pub(super) fn is_being_added(&self, extent: Extent) -> bool {
+        let (Some(resize), Some(replica)) = (&self.resize, extent) else { return false };
+        resize.is_adding(replica * self.settings.replicas().stride)
+    }
+
+    /// Returns whether there are any. `ranks` then take their calls.
+    pub(super) fn run_hooks(&mut self, start: StartId, ranks: &[usize]) -> bool {
+        let objects = self.objects.hooked();
+        if objects.is_empty() {
+            return false;
+        }
+        self.table.admission.loads.set_availability(ranks, Availability::Hooks);
+        self.table.admit();
+        self.actions.push_back(ProcessAction::RunHooks { start, objects });
+        true
+    }
+
+    pub(super) fn serve(&mut self, now: Instant, extent: Extent) {
+        self.starts.finish(extent);
+        self.table.admission.loads.set_availability(&self.settings.ranks_of(extent), Availability::All);
+        if extent.is_none() {
             self.set_phase(Phase::Serving);
         }
         self.policy.serving(now);
@@ -146,14 +208,14 @@ impl<P: Clone + Default> GroupState<P> {
         {
             self.actions.push_back(ProcessAction::Warn(warning));
         }
-        let ranks = self.settings.ranks_of(None);
-        self.table.admission.loads.set_down(&ranks, false);
-        self.table.actions.push_back(CallAction::Disconnect(ranks));
+        self.table.actions.push_back(CallAction::Disconnect(self.settings.ranks_of(None)));
         self.starts.forget_all();
         self.saving_replicas.clear();
         let may_miss_replies = std::mem::take(&mut self.has_remote_ranks);
         self.loss(&cause).after_stop(may_miss_replies);
         self.loss(&stopped).fail_orphans();
+        self.resize_while_idle();
+        self.table.admission.loads.set_availability(&self.settings.ranks_of(None), Availability::All);
         self.actions.push_back(ProcessAction::StopEnded(result.map(drop)));
         self.start_if_needed(now, restart);
     }

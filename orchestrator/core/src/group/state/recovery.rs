@@ -3,10 +3,13 @@
 use std::time::{Duration, Instant};
 
 use rankwise_proto::error::{ErrorKind, Report, list_of};
+use rankwise_proto::ids::CallId;
 use rankwise_proto::messages::worker::StopMode;
 
 use super::{FAILED_SPAWN_GRACE, GroupState, Phase, RESTART_GRACE};
 use crate::group::io::{CallAction, ProcessAction, Reach, StartId};
+use crate::group::loads::Availability;
+use crate::group::resize::Resize;
 use crate::group::starts::Extent;
 
 /// Losses on one node that come within this time are one fault.
@@ -29,11 +32,55 @@ impl<P: Clone + Default> GroupState<P> {
             // Ranks are meant to exit now, and whatever comes after a loss follows from it.
             Phase::Drained { .. } | Phase::Interrupted { .. } | Phase::Idle => return,
         }
+        if self.is_being_added(Some(replica)) {
+            return self.give_up_resize(now, Box::new(cause));
+        }
+        if reach != Reach::Cluster && self.is_trying_new_size() {
+            return self.restart_at_old_size(cause);
+        }
         match self.count_loss(now, Some(start), cause, reach) {
             (cause, Some(pause)) if self.restarts_replicas() => {
                 self.lose_replica(now, (start, replica), cause, (pause, StopMode::Abandon))
             }
             (cause, restart) => self.lose_group(cause, restart),
+        }
+    }
+
+    fn is_trying_new_size(&self) -> bool {
+        self.resize.as_ref().is_some_and(Resize::is_trying_restart) && self.objects.have_state()
+    }
+
+    pub(super) fn on_unplaceable(&mut self, now: Instant, start: StartId, cause: Report) {
+        match self.starts.launching(start) {
+            Some(extent) if self.is_being_added(extent) => self.give_up_resize(now, Box::new(cause)),
+            Some(_) if self.is_trying_new_size() => self.restart_at_old_size(cause),
+            Some(_) => self.lose_group(cause, None),
+            None => {}
+        }
+    }
+
+    /// A hook that fails has failed the restart.
+    pub(super) fn on_hooks_ran(&mut self, now: Instant, start: StartId, result: Result<(), String>) {
+        if self.on_hooks_of_resize(now, start, &result) {
+            return;
+        }
+        let Some(extent) = self.starts.rebuilt(start) else { return };
+        let Err(problem) = result else { return self.serve(now, extent) };
+        let message = format!("could not be restarted, because `on_restart` failed: {problem}");
+        let rank = self.settings.ranks_of(extent)[0];
+        let cause = Report::new(ErrorKind::WorkerLost, message).in_group(&self.settings.name).on_rank(rank);
+        self.on_lost(now, (start, extent.unwrap_or(0)), cause, Reach::Rank);
+    }
+
+    /// Unless the call has ended meanwhile, or its rank has been replaced.
+    pub(super) fn on_hung(&mut self, now: Instant, call: CallId, cause: Report) {
+        let Some(rank) = cause.rank.filter(|&rank| rank < self.settings.world_size) else { return };
+        let replica = self.settings.replicas().coordinate(rank);
+        if self.table.admission.key_of(call).is_some()
+            && self.table.admission.loads.availability(rank) != Availability::None
+            && let Some(start) = self.starts.latest_of(replica)
+        {
+            self.on_lost(now, (start, replica), cause, Reach::Rank);
         }
     }
 
@@ -48,7 +95,7 @@ impl<P: Clone + Default> GroupState<P> {
         if !self.starts.is_current(start, replica) || self.is_stopping() {
             return;
         }
-        if !matches!(self.phase, Phase::Serving) {
+        if !matches!(self.phase, Phase::Serving) || self.is_being_added(Some(replica)) {
             return self.on_lost(now, (start, replica), cause, reach);
         }
         if self.restarts_replicas()
@@ -74,7 +121,7 @@ impl<P: Clone + Default> GroupState<P> {
     }
 
     fn restarts_replicas(&self) -> bool {
-        self.settings.replicas.is_some() && matches!(self.phase, Phase::Serving)
+        self.settings.restarts_replicas && matches!(self.phase, Phase::Serving)
     }
 
     /// Charges the loss of processes of `start` to the budget. Gives the pause before the restart, if there is one.
@@ -129,7 +176,7 @@ impl<P: Clone + Default> GroupState<P> {
         }
         self.actions.push_back(ProcessAction::StopReplica { start, replica, mode, grace });
         self.table.actions.push_back(CallAction::Disconnect(ranks.clone()));
-        self.starts.replace_replica((start, replica), pause, self.policy.used(), &mut self.table);
+        self.starts.replace_replica((start, replica), pause, self.policy.count(), &mut self.table);
         self.loss(&cause).of_replica(now, &ranks);
     }
 
@@ -148,11 +195,19 @@ impl<P: Clone + Default> GroupState<P> {
 
     pub(super) fn lose_group(&mut self, cause: Report, restart: Option<Duration>) {
         let cause = self.record_loss(cause, restart);
-        let grace = self.grace_up_to(match restart {
-            Some(_) => RESTART_GRACE,
-            None if self.objects.have_state() => Duration::MAX,
-            None => FAILED_SPAWN_GRACE,
-        });
+        match restart {
+            Some(pause) => self.stop_for_restart(cause, pause),
+            None if self.objects.have_state() => self.stop_for_loss(cause, Duration::MAX, None),
+            None => self.stop_for_loss(cause, FAILED_SPAWN_GRACE, None),
+        }
+    }
+
+    pub(super) fn stop_for_restart(&mut self, cause: Report, pause: Duration) {
+        self.stop_for_loss(cause, RESTART_GRACE, Some(pause));
+    }
+
+    fn stop_for_loss(&mut self, cause: Report, longest_grace: Duration, restart: Option<Duration>) {
+        let grace = self.grace_up_to(longest_grace);
         self.announce_loss(None, &cause);
         self.interrupt(cause, grace, restart);
         self.actions.push_back(ProcessAction::Stop { mode: StopMode::Abandon, grace });

@@ -1,0 +1,153 @@
+//! Writes a checkpoint: every rank its own state, and the driver its value and last the manifest.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use futures::future::{join, join_all};
+use rankwise_core::checkpoint::{Manifest, PlacedObject, SavedObject, SavedState};
+use rankwise_core::group::{Completed, Snapshot, snapshot_call};
+use rankwise_proto::error::{Error, ErrorKind, Report, error};
+use rankwise_proto::state::{StateFile, StateLayout};
+use rankwise_proto::version::Version;
+use rankwise_transport::payload::{CodecError, Payload, shards};
+
+use super::calls::{STATE_CODEC, SharedGroup, Taken};
+use super::device_group::DeviceGroup;
+use super::job::Job;
+use crate::checkpoints::{Checkpoint, Draft};
+
+/// The objects with a `#[snapshot]`, in the order of their spawns, each once for every device group that has it.
+pub(super) fn stateful_objects(job: &Job) -> Result<Vec<(Arc<DeviceGroup>, PlacedObject)>, Error> {
+    let mut objects = Vec::new();
+    for group in job.groups()? {
+        let ranks = group.world_size();
+        let mesh = group.spec.mesh.resized(ranks).unwrap_or_default();
+        for object in group.shared.with_state(|state| state.stateful_objects()) {
+            objects.push((group.clone(), PlacedObject { object, ranks, mesh: mesh.clone() }));
+        }
+    }
+    objects.sort_by_key(|(_, placed)| placed.object.id);
+    Ok(objects)
+}
+
+/// What takes an object's ranks to their states in `checkpoint`.
+pub(super) fn snapshot_in(checkpoint: &Checkpoint, object: &SavedObject) -> Snapshot<Payload> {
+    let describe = |state: &SavedState| {
+        let file =
+            Payload::of(&checkpoint.file_of(state)).expect("a file's description can always be encoded");
+        match state.items {
+            Some(item_count) => shards::shard(item_count, file),
+            None => file,
+        }
+    };
+    Snapshot::stored(STATE_CODEC, object.layout, object.states.iter().map(describe).collect())
+}
+
+fn saved_state(StateFile { path, size, blake3 }: StateFile, items: Option<usize>) -> SavedState {
+    let file = Path::new(&path).file_name().unwrap_or_default().display().to_string();
+    SavedState { file, size, blake3, items }
+}
+
+fn saved_object(
+    PlacedObject { object, ranks, mesh }: &PlacedObject,
+    written: &Completed<Payload>,
+) -> Result<SavedObject, CodecError> {
+    let state_of = |(_, answer): &(usize, Payload)| match object.layout {
+        StateLayout::Sharded => {
+            let (item_count, file) = shards::open(answer.clone())?;
+            Ok(saved_state(file.value()?, Some(item_count)))
+        }
+        StateLayout::PerRank | StateLayout::Replicated => Ok(saved_state(answer.value()?, None)),
+    };
+    Ok(SavedObject {
+        worker: object.schema.name.to_string(),
+        language: object.schema.language,
+        roles: object.roles.clone(),
+        layout: object.layout,
+        ranks: *ranks,
+        mesh: mesh.clone(),
+        states: written.results.iter().map(state_of).collect::<Result<_, CodecError>>()?,
+    })
+}
+
+/// Call it on the control runtime.
+pub(crate) async fn checkpoint(job: &Job, driver_state: Payload) -> Result<(), Error> {
+    if driver_state.handles().next().is_some() {
+        let problem =
+            "the driver's state has a `Remote`, which ends with the job; fetch it, and save the value";
+        return Err(error(ErrorKind::Argument, problem));
+    }
+    let services = job.services();
+    let work = async {
+        let _turn = services.state_changes.lock().await;
+        let objects = stateful_objects(job)?;
+        let dir = &services.checkpoint_dir;
+        let locked = dir.open(services.nodes_with_ranks()).await?;
+        let draft = dir
+            .on_disk({
+                let locked = locked.clone();
+                move || locked.begin()
+            })
+            .await?;
+        if let Err(failure) = write(job, &objects, &draft, driver_state).await {
+            let _ = dir.on_disk(move || draft.discard()).await;
+            return Err(failure);
+        }
+        let (damaged, keep) = (dir.damaged.lock().clone(), services.settings.keep_checkpoints);
+        if let Err(failure) = dir.on_disk(move || locked.prune(&damaged, keep)).await {
+            services.console.warn(format_args!("an old checkpoint was not removed: {failure}"));
+        }
+        Ok(())
+    };
+    services.warn_while(work, |waited| format!("a checkpoint has taken {waited} so far")).await
+}
+
+async fn write(
+    job: &Job,
+    objects: &[(Arc<DeviceGroup>, PlacedObject)],
+    draft: &Draft,
+    driver_state: Payload,
+) -> Result<(), Error> {
+    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    let dir = &job.services().checkpoint_dir;
+    let mut saves = Vec::new();
+    for (position, (group, PlacedObject { object, ranks, .. })) in objects.iter().enumerate() {
+        let call = snapshot_call(object.id, &object.schema, *ranks, Some(draft.prefix(position).into()));
+        saves.extend(call.map(|call| group.run(call)));
+    }
+    let own_save = dir.on_disk({
+        let draft = draft.clone();
+        move || draft.write_driver_state(&driver_state)
+    });
+    let (written, driver) = join(join_all(saves), own_save).await;
+    let mut taken = Vec::new();
+    let mut saved = Vec::new();
+    for ((group, placed), written) in objects.iter().zip(written) {
+        let completed = written?;
+        let unreadable =
+            |cause| Report::new(ErrorKind::Checkpoint, format!("a rank's answer cannot be read: {cause}"));
+        saved.push(saved_object(placed, &completed).map_err(unreadable)?);
+        taken.push(Taken { group: &group.shared, object: placed.object.id, completed });
+    }
+    let manifest = Manifest {
+        time,
+        release: Version::ours().release,
+        driver: saved_state(driver?, None),
+        objects: saved,
+    };
+    SharedGroup::keep_snapshots(&taken, None).map_err(|report| *report)?;
+    let checkpoint = dir
+        .on_disk({
+            let draft = draft.clone();
+            move || draft.commit(manifest)
+        })
+        .await?;
+    let snapshots =
+        checkpoint.manifest.objects.iter().map(|object| snapshot_in(&checkpoint, object)).collect();
+    SharedGroup::keep_snapshots(&taken, Some(snapshots)).map_err(|report| {
+        report
+            .note(format!("{} was written before that, and `resume` goes to it", checkpoint.path.display()))
+            .into()
+    })
+}
