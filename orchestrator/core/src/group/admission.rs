@@ -170,6 +170,8 @@ impl Admission {
     pub fn next<P>(&self, calls: &Slab<PendingCall<P>>) -> Option<(CallKey, Option<usize>)> {
         let mut heads = self.heads();
         heads.retain(|&(.., key)| self.may_pass(&calls[key.0]));
+        // Ranks that are being added may in turn wait for the calls behind a hook's.
+        heads.retain(|&(class, _, key)| class != QueueClass::Hook || !self.lacks_ranks(&calls[key.0]));
         heads.sort_by_key(|&(class, sequence, _)| (class.min(QueueClass::Exclusive), sequence));
         let holding = self.overtaking.as_ref().filter(|overtaking| overtaking.held_until().is_some());
         for (passed, (class, sequence, key)) in heads.into_iter().enumerate() {

@@ -17,6 +17,7 @@ use super::submission::{CallKey, CallKind, Part, Submission};
 use super::table::CallTable;
 
 pub const OBJECT: ObjectId = ObjectId(1);
+pub const OTHER: ObjectId = ObjectId(2);
 
 /// A shard is its number of items, and takes as many bytes.
 pub const CODEC: StateCodec<u32> = StateCodec {

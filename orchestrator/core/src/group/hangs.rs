@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use rankwise_proto::error::{ErrorKind, Report, list_of};
 use rankwise_proto::ids::CallId;
 
+use super::io::StartId;
 use super::submission::CallKind;
 use super::table::CallTable;
 
@@ -21,11 +22,13 @@ pub(super) struct Hangs {
     limit: Option<Duration>,
     next_check: Option<Instant>,
     running: BTreeMap<(CallId, usize), Running>,
+    /// The calls whose hang is being traced, each with the latest start by then.
+    reported: BTreeMap<CallId, StartId>,
 }
 
 impl Hangs {
     pub fn new(limit: Option<Duration>) -> Self {
-        Self { limit, next_check: None, running: BTreeMap::new() }
+        Self { limit, next_check: None, running: BTreeMap::new(), reported: BTreeMap::new() }
     }
 
     #[inline]
@@ -40,6 +43,16 @@ impl Hangs {
 
     pub fn stop(&mut self) {
         self.next_check = None;
+    }
+
+    /// Of two reports that overlap, the first counts.
+    pub fn on_reported(&mut self, call: CallId, last_start: StartId) {
+        self.reported.entry(call).or_insert(last_start);
+    }
+
+    /// Gives the latest start whose processes can be to blame.
+    pub fn take_report(&mut self, call: CallId) -> Option<StartId> {
+        self.reported.remove(&call)
     }
 
     /// If a check is due, the oldest call that has run too long. It then gets the whole time again.
@@ -120,6 +133,18 @@ mod tests {
             table.on_reply(seconds(9), key, rank, Ok(0));
         }
         assert_eq!(first_hang(&mut hangs, &table, 9..99), Some((19, 1)));
+    }
+
+    #[test]
+    fn an_item_that_nobody_wants_is_progress() {
+        let (mut hangs, mut table) = (of_ten_seconds(), open_table(1));
+        let mut stream = call_to(&[0]);
+        stream.scheduling.is_stream = true;
+        let stream = offer(&mut table, stream);
+        table.abandon(stream);
+        assert_eq!(first_hang(&mut hangs, &table, 1..9), None);
+        table.on_item(stream, 0, 0, 1);
+        assert_eq!(first_hang(&mut hangs, &table, 9..99), Some((19, 0)));
     }
 
     #[test]

@@ -92,6 +92,12 @@ impl Loads {
         }
     }
 
+    pub fn make_all_available(&mut self) {
+        for load in &mut self.by_rank {
+            load.availability = Availability::All;
+        }
+    }
+
     pub fn runs_anywhere(&self, class: QueueClass) -> bool {
         self.by_rank.iter().any(|load| load.concurrent.contains_key(&class))
     }

@@ -32,6 +32,8 @@ impl<P: Clone + Default> Loss<'_, P> {
     /// were ending anyway gets new ones.
     pub fn give_up(&mut self, last_drained: Option<u64>) {
         if last_drained.is_none() {
+            // The program may yet restart them, and what was taken or restored before is then out of date.
+            self.table.losses += u64::from(self.objects.have_state());
             self.objects.lose_all(self.cause);
         }
         let mut queued = self.table.admission.queued();
@@ -109,7 +111,8 @@ impl<P: Clone + Default> Loss<'_, P> {
             let call = self.table.get(key);
             let silent: Vec<usize> = call.silent_ranks().filter(|rank| ranks.contains(rank)).collect();
             // An object that is not whole yet is not built again, even if the replica had built its part.
-            if !silent.is_empty() || call.submission.kind == CallKind::Build {
+            let is_half_built = call.submission.kind == CallKind::Build && call.part_of(ranks[0]).is_some();
+            if !silent.is_empty() || is_half_built {
                 self.table.mark_lost_rank(key);
                 if !self.runs_again(key) {
                     self.complete(key, self.cause.clone());

@@ -182,6 +182,10 @@ impl<P: Clone + Default> Objects<P> {
         self.by_id.get(&id).is_some_and(Object::is_live)
     }
 
+    pub fn ids(&self) -> Vec<ObjectId> {
+        self.by_id.keys().copied().collect()
+    }
+
     /// Oldest first.
     pub fn live(&self) -> Vec<ObjectId> {
         self.by_id.iter().filter(|(_, object)| object.is_live()).map(|(&id, _)| id).collect()
@@ -266,6 +270,16 @@ impl<P: Clone + Default> Objects<P> {
             };
             let id = NoticeId(self.last_notice);
             object.notice = Some(RestartNotice { id, cause: cause.clone(), is_owed: true, ranks });
+        }
+    }
+
+    /// The object's states go to so many ranks, and the news that they were set back goes with them.
+    pub fn spread_notice(&mut self, object: &StatefulObject, rank_count: usize) {
+        if let Some(Object { notice: Some(notice), .. }) = self.by_id.get_mut(&object.id)
+            && let Some(ranks) = &mut notice.ranks
+            && (object.layout == StateLayout::Sharded || ranks.contains(&0))
+        {
+            ranks.extend(0..rank_count);
         }
     }
 
@@ -355,70 +369,4 @@ impl<P: Clone + Default> Objects<P> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::super::fixtures::{CODEC, OBJECT, blueprint, call_to, loss_of};
-    use super::*;
-
-    fn live() -> Objects<u32> {
-        let mut objects = Objects::new();
-        objects.add(OBJECT, blueprint(), 3);
-        objects.mark_built(OBJECT);
-        objects
-    }
-
-    fn refused_ranks(objects: &Objects<u32>) -> Vec<usize> {
-        (0..3).filter(|&rank| objects.refusal(&call_to(&[rank])).is_some()).collect()
-    }
-
-    #[test]
-    fn a_notice_takes_over_what_is_owed_and_only_reading_the_latest_settles_it() {
-        let mut objects = live();
-        objects.note_restart(&loss_of(0), Some(&[0]));
-        let first = objects.notice(OBJECT).unwrap().id;
-        objects.note_restart(&loss_of(2), Some(&[2]));
-        objects.mark_told(OBJECT, first);
-        assert_eq!(refused_ranks(&objects), [0, 2]);
-        assert!(objects.refusal(&Submission { kind: CallKind::Retry, ..call_to(&[0]) }).is_none());
-
-        objects.mark_told(OBJECT, objects.notice(OBJECT).unwrap().id);
-        assert_eq!(refused_ranks(&objects), []);
-        objects.note_restart(&loss_of(1), Some(&[1]));
-        assert_eq!(refused_ranks(&objects), [1]);
-    }
-
-    #[test]
-    fn each_rank_gets_its_own_state_of_the_latest_snapshot() {
-        let mut objects = live();
-        for (sequence, base) in [(9, 90), (5, 50)] {
-            let results = (0..3).map(|rank| (rank, base + rank as u32)).collect();
-            objects.keep_snapshot(
-                OBJECT,
-                sequence,
-                Snapshot::in_memory(CODEC, StateLayout::PerRank, results),
-            );
-        }
-        let payloads =
-            |call: &Submission<u32>| call.parts.iter().map(|part| part.payload).collect::<Vec<_>>();
-        let object = (OBJECT, &**objects.schema(OBJECT).unwrap());
-        let restore = objects.snapshot(OBJECT).unwrap().restore_call(object, &[0, 2], 3, CallKind::Rebuild);
-        assert_eq!(payloads(&objects.rebuild(OBJECT, &[0, 2], 3).unwrap()), [1, 1]);
-        assert_eq!(payloads(&restore.unwrap()), [90, 92]);
-    }
-
-    #[test]
-    fn a_lost_object_needs_no_processes_and_no_drop() {
-        let mut objects = live();
-        objects.lose_all(&loss_of(1));
-        assert!(!objects.need_processes() && objects.live().is_empty());
-        assert_eq!(objects.refusal(&call_to(&[0])).unwrap().0.rank, Some(1));
-        assert!(objects.remove(OBJECT, 3).is_none());
-    }
-
-    #[test]
-    fn a_closed_group_refuses_a_spawn_with_its_reason() {
-        let mut objects = live();
-        assert_eq!(objects.close("removed"), [OBJECT]);
-        let build = objects.add(ObjectId(2), blueprint(), 3);
-        assert_eq!(objects.refusal(&build).unwrap().0.message, "removed");
-    }
-}
+mod tests;

@@ -58,7 +58,7 @@ pub(super) struct Resize<P> {
     /// It is chosen when the waiting ends.
     pub way: Way,
     pub stage: Stage<P>,
-    /// The objects that added replicas start with.
+    /// The objects that the changing replicas have: added ones start with them, and those that go get no others.
     pub first_objects: Vec<ObjectId>,
     /// The states at the switch. They serve this resize alone, and later restarts go back to the last snapshot.
     pub states: BTreeMap<ObjectId, Snapshot<P>>,
@@ -84,6 +84,23 @@ impl<P> Resize<P> {
 
     pub fn is_adding(&self, rank: usize) -> bool {
         self.way == Way::AddReplicas && rank >= self.from
+    }
+
+    /// Whether it is past the switch, and the rank is among those that go.
+    pub fn is_removing(&self, rank: usize) -> bool {
+        self.has_switched_to_fewer() && rank >= self.to
+    }
+
+    fn has_switched_to_fewer(&self) -> bool {
+        self.way == Way::RemoveReplicas
+            && self.failure.is_none()
+            && matches!(self.stage, Stage::Draining | Stage::Stopping(_))
+    }
+
+    /// The size that a rank's objects are built for, if its replica starts now.
+    pub fn size_for(&self, rank: usize) -> usize {
+        let is_new = self.is_adding(rank) || (self.has_switched_to_fewer() && rank < self.to);
+        if is_new { self.to } else { self.from }
     }
 
     /// Whether new processes are being tried at the new size.

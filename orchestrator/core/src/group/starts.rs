@@ -70,6 +70,11 @@ impl<P: Clone + Default> Starts<P> {
         self.latest.get(&Some(replica)).or_else(|| self.latest.get(&None)).copied()
     }
 
+    /// Later starts have greater ids.
+    pub fn last_id(&self) -> StartId {
+        StartId(self.last_id)
+    }
+
     /// Whether the replica's processes are of this start, and have not been given up.
     pub fn is_current(&self, start: StartId, replica: usize) -> bool {
         self.latest_of(replica) == Some(start)
@@ -153,14 +158,19 @@ impl<P: Clone + Default> Starts<P> {
     }
 
     /// Launches the starts whose pause is over.
-    pub fn launch_due(&mut self, now: Instant, world_size: usize, actions: &mut VecDeque<ProcessAction>) {
+    pub fn launch_due(
+        &mut self,
+        now: Instant,
+        world_size: impl Fn(Extent) -> usize,
+        actions: &mut VecDeque<ProcessAction>,
+    ) {
         for (&replica, start) in &mut self.under_way {
             if matches!(start.stage, StartStage::Pausing { until } if until <= now) {
                 start.stage = StartStage::Launching;
                 actions.push_back(ProcessAction::Start {
                     start: start.id,
                     replica,
-                    world_size,
+                    world_size: world_size(replica),
                     restart_count: start.restart_count,
                     language: self.language,
                 });
@@ -226,7 +236,7 @@ mod tests {
 
     fn launched(starts: &mut Starts<u32>, second: u64) -> Option<StartId> {
         let mut actions = VecDeque::new();
-        starts.launch_due(seconds(second), 2, &mut actions);
+        starts.launch_due(seconds(second), |_| 2, &mut actions);
         if let ProcessAction::Start { start, .. } = actions.pop_front()? { Some(start) } else { None }
     }
 

@@ -385,10 +385,11 @@ impl<P: Clone + Default> GroupState<P> {
                     self.actions.push_back(ProcessAction::WarnOfWait(warning.in_group(&self.settings.name)));
                 }
                 if let Some((call, cause)) = self.hangs.check(now, &self.table) {
+                    self.hangs.on_reported(call, self.starts.last_id());
                     let cause = cause.in_group(&self.settings.name);
                     self.actions.push_back(ProcessAction::TraceHang { call, cause });
                 }
-                self.starts.launch_due(now, self.settings.world_size, &mut self.actions);
+                self.launch_due(now);
             }
         }
         self.advance(now);

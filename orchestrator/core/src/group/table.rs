@@ -34,6 +34,8 @@ pub(super) struct CallTable<P> {
     pub epoch: u64,
     /// The ranks up to here are those that a call may choose among.
     choice: usize,
+    /// The sizes that a call may be cut for, to run again. They differ from a resize's switch until its end.
+    pub sizes: [usize; 2],
     /// What calls fail with in place of `Stopped`, while they are being stopped for a signal.
     pub stop_cause: Option<Report>,
     pub locations: BTreeMap<usize, RankLocation>,
@@ -59,6 +61,7 @@ impl<P: Clone + Default> CallTable<P> {
             losses: 0,
             epoch: 0,
             choice: world_size,
+            sizes: [world_size; 2],
             stop_cause: None,
             locations: BTreeMap::new(),
             actions: VecDeque::new(),
@@ -305,6 +308,9 @@ impl<P: Clone + Default> CallTable<P> {
         call.rewind();
         call.submission.fit_choice(self.choice);
         self.admission.enqueue(key, call);
+        if !self.sizes.contains(&call.submission.world_size) {
+            self.fit_or_fail(key, self.sizes[1]);
+        }
     }
 
     /// From now on, calls that any replica may take choose among the first so many ranks.
@@ -318,15 +324,17 @@ impl<P: Clone + Default> CallTable<P> {
     /// Fits the queued calls to a group of this size, and fails those that were cut for another.
     pub fn fit_queued(&mut self, world_size: usize) {
         self.set_choice(world_size);
+        self.sizes = [world_size; 2];
         for key in self.admission.queued() {
-            let call = &mut self.calls[key.0];
-            if call.submission.kind != CallKind::Rebuild
-                && call.stage == Stage::Queued
-                && !call.fit(world_size)
-            {
-                let report = blame::cut_for_another_size(call, world_size);
-                self.complete(key, Err(report), None);
-            }
+            self.fit_or_fail(key, world_size);
+        }
+    }
+
+    fn fit_or_fail(&mut self, key: CallKey, world_size: usize) {
+        let call = &mut self.calls[key.0];
+        if call.submission.kind != CallKind::Rebuild && call.stage == Stage::Queued && !call.fit(world_size) {
+            let report = blame::cut_for_another_size(call, world_size);
+            self.complete(key, Err(report), None);
         }
     }
 
@@ -388,10 +396,12 @@ impl<P: Clone + Default> CallTable<P> {
 
     pub fn on_item(&mut self, key: CallKey, rank: usize, payload: P, size: u64) {
         let call = &mut self.calls[key.0];
-        if let (Some(part), Some(stream)) = (call.part_of(rank), &mut call.stream)
-            && !matches!(call.caller, Caller::Gone)
-        {
+        if let (Some(part), Some(stream)) = (call.part_of(rank), &mut call.stream) {
+            // Even an item that nobody wants shows that the rank does not hang.
             stream.push(part, rank, payload, size);
+            if matches!(call.caller, Caller::Gone) {
+                stream.discard_items();
+            }
             self.wake(key);
         }
     }

@@ -13,6 +13,8 @@ pub struct Bench {
     pub start: StartId,
     /// The payloads of the latest call that was sent.
     pub payloads: Vec<u32>,
+    /// As the latest start's processes were told it.
+    pub started_size: usize,
     pub unanswered: Vec<(usize, CallId)>,
 }
 
@@ -30,13 +32,14 @@ impl Bench {
                 restarts_replicas: by_replica,
                 max_restarts,
                 max_message: 1000,
-                hang_timeout: None,
+                hang_timeout: Some(Duration::from_secs(1000)),
                 shutdown_grace: Duration::from_secs(5),
                 straggler_warning: Duration::from_secs(3600),
             },
             CODEC,
         );
-        let mut bench = Self { group, start: StartId(0), payloads: Vec::new(), unanswered: Vec::new() };
+        let mut bench =
+            Self { group, start: StartId(0), started_size: 0, payloads: Vec::new(), unanswered: Vec::new() };
         let build = bench.group.spawn(millis(0), OBJECT, blueprint_with(layout));
         assert_eq!(bench.actions(), ["start None 0"]);
         assert_eq!(bench.started(), ["send [0, 1]"]);
@@ -61,13 +64,15 @@ impl Bench {
         }
         while let Some(action) = self.group.next_process_action() {
             match action {
-                ProcessAction::Start { start, replica, restart_count, .. } => {
+                ProcessAction::Start { start, replica, restart_count, world_size, .. } => {
+                    self.started_size = world_size;
                     self.start = start;
                     actions.push(format!("start {replica:?} {restart_count}"));
                 }
                 ProcessAction::Stop { mode, grace } => actions.push(format!("stop {mode:?} {grace:?}")),
                 ProcessAction::StopReplica { replica, .. } => actions.push(format!("stop replica {replica}")),
                 ProcessAction::RunHooks { .. } => actions.push("hooks".to_owned()),
+                ProcessAction::TraceHang { .. } => actions.push("trace".to_owned()),
                 ProcessAction::PauseCutting => actions.push("pause".to_owned()),
                 ProcessAction::ResizeEnded(result) => actions.push(format!("resized {}", result.is_ok())),
                 ProcessAction::Warn(_) => actions.push("warn".to_owned()),
@@ -107,6 +112,16 @@ impl Bench {
             self.group.handle_rank(millis(0), rank, call, RankEvent::Done(result));
         }
         self.actions()
+    }
+
+    /// Up to where the replica's new process has been sent its first call.
+    pub fn replace_replica(&mut self, rank: usize) -> Vec<String> {
+        let start = self.group.starts.latest_of(rank).unwrap();
+        self.tell(0, GroupEvent::Lost { start, replica: rank, cause: loss_of(rank), reach: Reach::Rank });
+        self.unanswered.retain(|(of, _)| *of != rank);
+        self.tell(0, GroupEvent::ReplicaStopped { start, replica: rank });
+        self.tell(1000, GroupEvent::Timeout);
+        self.started()
     }
 
     pub fn error_of(&mut self, call: Submission<u32>) -> Option<ErrorKind> {

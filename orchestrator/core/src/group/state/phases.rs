@@ -7,12 +7,21 @@ use rankwise_proto::messages::worker::StopMode;
 
 use super::{FAILED_SPAWN_GRACE, GroupState, Phase};
 use crate::group::blame::overdue_warning;
-use crate::group::io::{CallAction, ProcessAction, StartId};
+use crate::group::io::{CallAction, GroupSettings, ProcessAction, StartId};
 use crate::group::loads::Availability;
 use crate::group::loss::Loss;
+use crate::group::resize::Resize;
 use crate::group::restart::RestartPolicy;
 use crate::group::starts::{Extent, Rebuilt};
 use crate::group::submission::{CallKind, Submission};
+
+/// The size that the processes of a start are to know. While replicas come or go, it depends on the replica.
+fn size_for<P>(settings: &GroupSettings, resize: Option<&Resize<P>>, extent: Extent) -> usize {
+    match (resize, extent) {
+        (Some(resize), Some(replica)) => resize.size_for(replica * settings.replicas().stride),
+        _ => settings.world_size,
+    }
+}
 
 impl<P: Clone + Default> GroupState<P> {
     pub(super) fn set_phase(&mut self, phase: Phase) -> Phase {
@@ -60,7 +69,12 @@ impl<P: Clone + Default> GroupState<P> {
         self.stragglers.schedule(now);
         self.hangs.schedule(now);
         self.starts.begin_group(now + restart.unwrap_or_default(), self.policy.count(), language);
-        self.starts.launch_due(now, self.settings.world_size, &mut self.actions);
+        self.launch_due(now);
+    }
+
+    pub(super) fn launch_due(&mut self, now: Instant) {
+        let world_size = |extent| size_for(&self.settings, self.resize.as_ref(), extent);
+        self.starts.launch_due(now, world_size, &mut self.actions);
     }
 
     pub(super) fn on_started(
@@ -74,13 +88,13 @@ impl<P: Clone + Default> GroupState<P> {
         self.has_remote_ranks |= is_remote;
         let ranks = self.settings.ranks_of(extent);
         let scope = self.settings.scope_of(ranks.len());
-        let rebuilds = self.rebuilds(&ranks).into_iter().map(|call| Submission { scope, ..call });
+        let world_size = size_for(&self.settings, self.resize.as_ref(), extent);
+        let rebuilds = self.rebuilds(&ranks, world_size).into_iter().map(|call| Submission { scope, ..call });
         self.starts.on_launched(extent, rebuilds.collect());
     }
 
     /// The calls that bring the live objects back on `ranks`, which ascend.
-    fn rebuilds(&self, ranks: &[usize]) -> Vec<Submission<P>> {
-        let world_size = self.settings.world_size;
+    fn rebuilds(&self, ranks: &[usize], world_size: usize) -> Vec<Submission<P>> {
         // Added replicas get their states later.
         if let Some(resize) = self.resize.as_ref().filter(|resize| resize.is_adding(ranks[0])) {
             return resize
@@ -90,7 +104,11 @@ impl<P: Clone + Default> GroupState<P> {
                 .collect();
         }
         let mut calls = Vec::new();
-        for id in self.objects.live() {
+        let mut objects = self.objects.live();
+        if let Some(resize) = self.resize.as_ref().filter(|resize| resize.is_removing(ranks[0])) {
+            objects.retain(|id| resize.first_objects.contains(id));
+        }
+        for id in objects {
             calls.extend(self.objects.rebuild(id, ranks, world_size));
             let carried = self.resize.as_ref().and_then(|resize| resize.state_for_restart(id));
             if let (Some(snapshot), Some(schema)) =
@@ -214,8 +232,9 @@ impl<P: Clone + Default> GroupState<P> {
         let may_miss_replies = std::mem::take(&mut self.has_remote_ranks);
         self.loss(&cause).after_stop(may_miss_replies);
         self.loss(&stopped).fail_orphans();
+        // Before anything is admitted, or a hook's call would go to ranks that are gone.
+        self.table.admission.loads.make_all_available();
         self.resize_while_idle();
-        self.table.admission.loads.set_availability(&self.settings.ranks_of(None), Availability::All);
         self.actions.push_back(ProcessAction::StopEnded(result.map(drop)));
         self.start_if_needed(now, restart);
     }

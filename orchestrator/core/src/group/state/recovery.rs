@@ -74,11 +74,12 @@ impl<P: Clone + Default> GroupState<P> {
 
     /// Unless the call has ended meanwhile, or its rank has been replaced.
     pub(super) fn on_hung(&mut self, now: Instant, call: CallId, cause: Report) {
+        let Some(last_start) = self.hangs.take_report(call) else { return };
         let Some(rank) = cause.rank.filter(|&rank| rank < self.settings.world_size) else { return };
         let replica = self.settings.replicas().coordinate(rank);
         if self.table.admission.key_of(call).is_some()
             && self.table.admission.loads.availability(rank) != Availability::None
-            && let Some(start) = self.starts.latest_of(replica)
+            && let Some(start) = self.starts.latest_of(replica).filter(|&start| start <= last_start)
         {
             self.on_lost(now, (start, replica), cause, Reach::Rank);
         }

@@ -97,7 +97,7 @@ impl<P: Clone + Default> GroupState<P> {
             for replica in self.changing_replicas(resize) {
                 self.starts.add_replica(now, replica, self.policy.count());
             }
-            self.starts.launch_due(now, resize.to, &mut self.actions);
+            self.starts.launch_due(now, |_| resize.to, &mut self.actions);
         }
         Ok(())
     }
@@ -127,15 +127,21 @@ impl<P: Clone + Default> GroupState<P> {
             Err(failure) => return self.give_up_resize(now, failure),
         }
         self.world_size = resize.to;
+        self.table.sizes = [resize.from, resize.to];
         if resize.way != Way::Restart {
             self.table.set_choice(resize.to);
         }
         if resize.way == Way::RemoveReplicas {
+            resize.first_objects = self.objects.ids();
             resize.stage = Stage::Draining;
             return;
         }
         let mut calls = Vec::new();
-        for object in objects.into_iter().filter(|object| self.objects.absence(object.id).is_none()) {
+        for object in objects {
+            if self.objects.absence(object.id).is_some() {
+                continue;
+            }
+            self.objects.spread_notice(&object, resize.to);
             let Some(call) = snapshot_call(object.id, &object.schema, resize.from, None) else { continue };
             // As a retry, it neither is refused for the news of a restart nor takes that from the callers.
             let key = self.table.insert(Submission { kind: CallKind::Retry, ..call });
@@ -153,6 +159,16 @@ impl<P: Clone + Default> GroupState<P> {
             let problem = "a replica was lost while the states were being taken; resize again";
             return Err(Box::new(Report::new(ErrorKind::WorkerLost, problem)));
         }
+        let is_in_the_way = |call: &call::PendingCall<P>| match call.stage {
+            _ if call.sequence > *last => false,
+            call::Stage::Queued => resize.way == Way::Restart || call.submission.world_size != resize.to,
+            call::Stage::Sent(_) => resize.way == Way::Restart || call.submission.kind == CallKind::Build,
+            call::Stage::Over => false,
+        };
+        if self.table.iter().any(is_in_the_way) {
+            return Ok(false);
+        }
+        // Only now is it known which objects were built, and so whose failure to give a state matters.
         while let Some((_, key)) = calls.last() {
             let Some((outcome, _)) = self.table.take_outcome(*key) else { return Ok(false) };
             if let Some((object, _)) = calls.pop().filter(|(object, _)| self.objects.is_live(object.id)) {
@@ -161,14 +177,6 @@ impl<P: Clone + Default> GroupState<P> {
                     Snapshot::in_memory(self.codec.clone(), object.layout, outcome?.results),
                 );
             }
-        }
-        let is_in_the_way = |call: &call::PendingCall<P>| {
-            call.sequence <= *last
-                && call.stage != call::Stage::Over
-                && (resize.way == Way::Restart || call.submission.kind == CallKind::Build)
-        };
-        if self.table.iter().any(is_in_the_way) {
-            return Ok(false);
         }
         self.check_parts(resize)?;
         if resize.way == Way::AddReplicas {

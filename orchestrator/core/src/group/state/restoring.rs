@@ -147,65 +147,11 @@ impl<P: Clone + Default> GroupState<P> {
                 self.policy.request();
             }
             // New processes follow these anyway, unless a signal has ended the group for good.
+            Phase::Draining { .. } | Phase::Drained { .. } if self.signal.is_none() => self.policy.request(),
             Phase::Interrupted { .. } | Phase::Draining { .. } | Phase::Drained { .. } => {}
         }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::group::fixtures::*;
-    use crate::group::io::GroupEvent;
-    use crate::group::state::bench::Bench;
-
-    /// Up to where the object is built again.
-    fn rebuilt_after_a_loss(bench: &mut Bench) -> Vec<String> {
-        bench.lose(1);
-        bench.stopped();
-        bench.tell(100, GroupEvent::Timeout);
-        bench.started();
-        bench.answer()
-    }
-
-    #[test]
-    fn a_hooks_calls_go_before_a_retried_one_and_leave_the_news_to_the_callers() {
-        let mut bench = Bench::serving(1, false);
-        bench.group.add_hook(OBJECT);
-        bench.group.submit(retry_to(&[1]));
-        assert_eq!(rebuilt_after_a_loss(&mut bench), ["hooks"]);
-        bench.group.submit(from_hook(call_to(&[0, 1])));
-        assert_eq!(bench.actions(), ["send [0, 1]"]);
-        assert_eq!(
-            bench.tell(100, GroupEvent::HooksRan { start: bench.start, result: Ok(()) }),
-            ["send [1]"]
-        );
-        assert_eq!(bench.error_of(call_to(&[0])), Some(ErrorKind::Restarted));
-    }
-
-    #[test]
-    fn a_hook_that_fails_has_failed_the_restart() {
-        let mut bench = Bench::serving(1, false);
-        bench.group.add_hook(OBJECT);
-        rebuilt_after_a_loss(&mut bench);
-        bench.tell(100, GroupEvent::HooksRan { start: bench.start, result: Err("no weights".to_owned()) });
-        assert_eq!(bench.error_of(retry_to(&[0])), Some(ErrorKind::WorkerLost));
-    }
-
-    #[test]
-    fn a_restart_that_is_asked_for_needs_no_budget_and_brings_a_lost_object_back() {
-        let mut bench = Bench::serving(0, false);
-        bench.lose(1);
-        bench.stopped();
-        let ping = bench.group.restart(millis(0), OBJECT);
-        assert_eq!(bench.actions(), ["start None 1"]);
-        bench.started();
-        bench.answer();
-        bench.answer();
-        let served = bench.group.take_outcome(ping).unwrap().unwrap();
-        assert!(bench.group.confirm_restored(OBJECT, &served, None));
-        assert_eq!(bench.error_of(call_to(&[0])), None);
-        bench.group.restart(millis(0), OBJECT);
-        assert!(!bench.group.confirm_restored(OBJECT, &served, None));
-    }
-}
+mod tests;

@@ -235,3 +235,17 @@ fn another_language_is_refused_until_the_processes_are_being_stopped() {
     assert_eq!(bench.tell(0, GroupEvent::Stopped(Ok(Vec::new()))), ["start None 0"]);
     assert_eq!(bench.group.language(), Some(Language::Python));
 }
+
+#[test]
+fn a_hang_is_no_loss_of_the_process_that_has_replaced_the_blamed_one() {
+    let mut bench = Bench::serving(9, true);
+    bench.group.submit(call_to(&[0, 1]));
+    bench.actions();
+    let (_, call) = bench.unanswered[0];
+    bench.tell(1000, GroupEvent::Timeout);
+    assert_eq!(bench.tell(1_001_000, GroupEvent::Timeout), ["trace"]);
+    bench.unanswered.clear();
+    bench.replace_replica(1);
+    bench.answer();
+    assert!(bench.tell(1_002_000, GroupEvent::Hung { call, cause: loss_of(1) }).is_empty());
+}

@@ -3,7 +3,7 @@ use rankwise_proto::state::StateLayout::{self, PerRank, Replicated, Sharded};
 
 use super::*;
 use crate::group::fixtures::*;
-use crate::group::io::GroupEvent;
+use crate::group::io::{GroupEvent, RankEvent};
 use crate::group::state::bench::Bench;
 
 const NOTHING: [&str; 0] = [];
@@ -101,4 +101,125 @@ fn a_replica_that_is_to_go_finishes_its_calls_and_gets_no_more() {
     assert_eq!(bench.answer(), ["send [0]"]);
     assert_eq!(bench.lose(0).last().unwrap(), "stop Abandon 5s");
     assert_eq!((bench.stopped(), bench.group.world_size()), (vec!["resized true".to_owned()], 1));
+}
+
+/// Up to the switch, with a budget for restarts.
+fn about_to_switch(layout: StateLayout, to: usize) -> Bench {
+    let mut bench = Bench::with_layout(9, true, layout);
+    bench.group.resize(millis(0), to);
+    if bench.actions() != ["pause"] {
+        bench.started();
+        assert_eq!(bench.answer(), ["pause"]);
+    }
+    bench
+}
+
+#[test]
+fn a_hooks_call_does_not_go_to_new_processes_that_have_given_way() {
+    let mut bench = restarted_for(3);
+    bench.group.add_hook(OBJECT);
+    bench.started();
+    bench.answer();
+    assert_eq!(bench.answer(), ["hooks"]);
+    bench.lose(2);
+    bench.group.submit(from_hook(to_all(2)));
+    assert_eq!(bench.stopped(), ["start None 2"]);
+}
+
+#[test]
+fn a_snapshot_that_fails_while_its_object_is_still_being_built_fails_the_resize() {
+    let mut bench = resizing(false, Sharded, 3);
+    bench.group.spawn(millis(0), OTHER, blueprint_with(Sharded));
+    bench.tell(0, GroupEvent::CuttingPaused);
+    let (_, snapshot) = *bench.unanswered.last().unwrap();
+    bench.group.handle_rank(millis(0), 0, snapshot, RankEvent::Failed(failure("no memory")));
+    bench.tell(500, GroupEvent::Timeout);
+    assert_eq!(bench.answer(), ["resized false"]);
+}
+
+#[test]
+fn a_call_that_has_run_across_a_resize_does_not_run_again_at_the_new_size() {
+    let mut bench = about_to_switch(Replicated, 3);
+    let key = bench.group.submit(retry_to(&[1]));
+    bench.actions();
+    bench.unanswered.clear();
+    bench.tell(0, GroupEvent::CuttingPaused);
+    bench.answer();
+    assert_eq!(bench.answer(), ["resized true"]);
+    bench.replace_replica(1);
+    assert_eq!(bench.group.take_outcome(key).unwrap().unwrap_err().kind, ErrorKind::WorkerLost);
+}
+
+#[test]
+fn replicas_are_not_added_while_a_call_for_the_old_size_is_queued() {
+    let mut bench = Bench::serving(0, true);
+    let mut stateless = blueprint();
+    std::sync::Arc::make_mut(&mut stateless.schema).snapshot_functions = None;
+    bench.group.spawn(millis(0), OTHER, stateless);
+    bench.group.destroy(OBJECT);
+    bench.actions();
+    bench.answer();
+    bench.group.resize(millis(0), 3);
+    bench.actions();
+    bench.started();
+    bench.answer();
+    for _ in 0..2 {
+        bench.group.submit(Submission { object: OTHER, ..concurrent_to(&[0], 1, 1) });
+    }
+    assert_eq!(bench.tell(0, GroupEvent::CuttingPaused), ["send [0]"]);
+    assert_eq!(bench.answer(), ["send [0]", "resized true"]);
+}
+
+#[test]
+fn a_spawn_on_the_old_replicas_outlives_an_added_one() {
+    let mut bench = resizing(true, Replicated, 3);
+    let build = bench.group.spawn(millis(0), OTHER, blueprint_with(Replicated));
+    bench.actions();
+    bench.lose(2);
+    bench.answer();
+    assert!(bench.group.take_outcome(build).unwrap().is_ok());
+}
+
+#[test]
+fn the_news_of_a_restart_goes_wherever_that_replicas_state_does() {
+    for (layout, lost, error) in [
+        (Sharded, 1, Some(ErrorKind::Restarted)),
+        (Replicated, 0, Some(ErrorKind::Restarted)),
+        (Replicated, 1, None),
+    ] {
+        let mut bench = about_to_switch(layout, 3);
+        bench.replace_replica(lost);
+        bench.answer();
+        bench.tell(0, GroupEvent::CuttingPaused);
+        assert_eq!(bench.error_of(Submission { world_size: 3, ..call_to(&[2]) }), error, "{layout}");
+    }
+}
+
+#[test]
+fn a_replica_restarts_at_the_size_of_its_objects_and_with_no_others() {
+    let mut bench = about_to_switch(Replicated, 3);
+    bench.replace_replica(0);
+    assert_eq!(bench.started_size, 2);
+
+    for (rank, size, further) in [(0, 1, &["send [0]"][..]), (1, 2, &["stop replica 1"])] {
+        let mut bench = about_to_switch(Replicated, 1);
+        bench.group.submit(call_to(&[1]));
+        bench.tell(0, GroupEvent::CuttingPaused);
+        bench.unanswered.clear();
+        bench.group.spawn(millis(0), OTHER, blueprint());
+        bench.actions();
+        bench.answer();
+        bench.replace_replica(rank);
+        assert_eq!(bench.started_size, size);
+        assert_eq!(bench.answer(), further);
+    }
+}
+
+#[test]
+fn a_hooks_call_that_waits_for_added_replicas_does_not_hold_up_their_states() {
+    let mut bench = about_to_switch(Replicated, 3);
+    bench.group.submit(concurrent_to(&[0], 1, 1));
+    assert_eq!(bench.tell(0, GroupEvent::CuttingPaused), ["send [0]"]);
+    bench.group.submit(from_hook(to_all(3)));
+    assert_eq!(bench.answer(), ["send [0, 1]"]);
 }

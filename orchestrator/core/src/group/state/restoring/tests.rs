@@ -1,0 +1,81 @@
+use super::*;
+use crate::group::fixtures::*;
+use crate::group::io::{GroupEvent, StopReason};
+use crate::group::state::bench::Bench;
+
+/// Up to where the object is built again.
+fn rebuilt_after_a_loss(bench: &mut Bench) -> Vec<String> {
+    bench.lose(1);
+    bench.stopped();
+    bench.tell(100, GroupEvent::Timeout);
+    bench.started();
+    bench.answer()
+}
+
+#[test]
+fn a_hooks_calls_go_before_a_retried_one_and_leave_the_news_to_the_callers() {
+    let mut bench = Bench::serving(1, false);
+    bench.group.add_hook(OBJECT);
+    bench.group.submit(retry_to(&[1]));
+    assert_eq!(rebuilt_after_a_loss(&mut bench), ["hooks"]);
+    bench.group.submit(from_hook(call_to(&[0, 1])));
+    assert_eq!(bench.actions(), ["send [0, 1]"]);
+    assert_eq!(bench.tell(100, GroupEvent::HooksRan { start: bench.start, result: Ok(()) }), ["send [1]"]);
+    assert_eq!(bench.error_of(call_to(&[0])), Some(ErrorKind::Restarted));
+}
+
+#[test]
+fn a_hook_that_fails_has_failed_the_restart() {
+    let mut bench = Bench::serving(1, false);
+    bench.group.add_hook(OBJECT);
+    rebuilt_after_a_loss(&mut bench);
+    bench.tell(100, GroupEvent::HooksRan { start: bench.start, result: Err("no weights".to_owned()) });
+    assert_eq!(bench.error_of(retry_to(&[0])), Some(ErrorKind::WorkerLost));
+}
+
+#[test]
+fn a_restart_that_is_asked_for_needs_no_budget_and_brings_a_lost_object_back() {
+    let mut bench = Bench::serving(0, false);
+    bench.lose(1);
+    bench.stopped();
+    let ping = bench.group.restart(millis(0), OBJECT);
+    assert_eq!(bench.actions(), ["start None 1"]);
+    bench.started();
+    bench.answer();
+    bench.answer();
+    let served = bench.group.take_outcome(ping).unwrap().unwrap();
+    assert!(bench.group.confirm_restored(OBJECT, &served, None));
+    assert_eq!(bench.error_of(call_to(&[0])), None);
+    bench.group.restart(millis(0), OBJECT);
+    assert!(!bench.group.confirm_restored(OBJECT, &served, None));
+}
+
+#[test]
+fn a_snapshot_from_before_an_object_was_given_up_is_out_of_date_when_it_is_back() {
+    let mut bench = Bench::serving(0, false);
+    let key = bench.group.submit(call_to(&[0, 1]));
+    bench.actions();
+    bench.answer();
+    let taken = bench.group.take_outcome(key).unwrap().unwrap();
+    bench.lose(1);
+    assert!(!bench.group.confirm_restored(OBJECT, &taken, None));
+    bench.group.restart(millis(0), OBJECT);
+    assert!(bench.group.check_snapshot(OBJECT, &taken).is_err());
+}
+
+#[test]
+fn an_object_that_comes_back_during_anothers_stop_counts_as_restarted() {
+    let mut bench = Bench::serving(0, false);
+    bench.lose(1);
+    bench.stopped();
+    bench.group.spawn(millis(0), OTHER, blueprint());
+    bench.actions();
+    bench.started();
+    bench.answer();
+    bench.group.destroy(OTHER);
+    bench.group.stop_if_unused(StopReason::ObjectStopped);
+    bench.group.restart(millis(0), OBJECT);
+    bench.actions();
+    bench.answer();
+    assert_eq!(bench.stopped(), ["start None 1"]);
+}
