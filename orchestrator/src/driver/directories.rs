@@ -86,6 +86,13 @@ impl Directories {
         }
     }
 
+    /// As [`Self::resize`], but forgets no rank.
+    pub fn grow(&self, group: &str, world_size: usize) {
+        if self.groups.lock().get(group).is_some_and(|entry| entry.world_size < world_size) {
+            self.resize(group, world_size);
+        }
+    }
+
     /// Waits for these ranks to be listed again.
     pub fn reopen(&self, group: &str, replaced: &[usize]) {
         if let Some(entry) = self.groups.lock().get_mut(group) {

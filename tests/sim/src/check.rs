@@ -14,8 +14,16 @@ pub enum Promise {
     LossIsTold,
     /// An error for a loss names a rank that really was lost, and a stale event changes nothing.
     RealLoss,
-    /// A rank gets back its objects, with its own state of the last snapshot that was kept.
+    /// A rank gets back its objects, with its own part of the last snapshot that was kept, or of a resize's states.
     Restored,
+    /// After a restore or a restart that was asked for, no call is refused for an earlier restart.
+    Settled,
+    /// Restarted and added ranks get no call but the hooks' until those have ended.
+    HooksFirst,
+    /// A call that never ends becomes a loss in bounded time, and none does before `hang_timeout`.
+    Hangs,
+    /// A call runs at the size that it was cut for, and neither it nor a resize fails without a reason.
+    Resized,
     /// The window, the slots, each function's limit and a stream's credit are not exceeded.
     Limits,
     /// A stream's items come in order and once, and its ranks stop at one item.

@@ -47,6 +47,7 @@ pub fn run_episode(mut cx: Context<'_>) {
     episode.run_until_idle();
     episode.world.cx.after(Duration::ZERO, Event::User(UserEvent::Close));
     episode.run_until_idle();
+    episode.driver.forget_files();
     let payloads = episode.world.cx.payloads.alive();
     check!(NoLeak, payloads == 0, "{payloads} payloads are still held after the shutdown");
     episode.world.head.close(&mut episode.world.cx, JOB);
@@ -102,6 +103,7 @@ impl Episode<'_> {
                 self.driver.on_answer(world, answer);
             }
             Event::Answer(job, answer) => self.rivals.on_granted(job, answer.unwrap_or_default()),
+            Event::Resized(answer) => self.driver.on_resized(world, answer),
             Event::SpareNode => world.add_node(false),
             Event::Fault => self.faults.inject(world, &mut self.driver),
         }

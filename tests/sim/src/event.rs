@@ -23,6 +23,8 @@ pub enum Event {
     Rival(JobId, RivalEvent),
     /// The head has answered a job.
     Answer(JobId, Result<Vec<Placed>, Box<Report>>),
+    /// The head has answered the driver's request for another size.
+    Resized(Result<Vec<Placed>, Box<Report>>),
     /// A node joins, in place of one that was lost.
     SpareNode,
     Fault,
@@ -45,6 +47,8 @@ pub enum ProcessEvent {
     },
     /// Its agent has lost the driver, and ends it.
     Orphaned,
+    /// By now, a call that has begun to hang in it must have had it stopped.
+    HangOverdue,
 }
 
 /// How a process ended.
@@ -68,9 +72,25 @@ pub enum SupervisorEvent {
         replica: usize,
         cause: Box<Report>,
     },
+    /// The process is that of the cause's rank.
+    HangTraced {
+        call: CallId,
+        process: ProcessNumber,
+        cause: Box<Report>,
+    },
+    CuttingPaused,
     /// A stop may have nothing to wait for.
     CheckStops,
     Hurry,
+}
+
+/// These exclude each other.
+#[derive(Clone, Copy, Debug)]
+pub enum Operation {
+    Checkpoint,
+    Resume,
+    Restore,
+    Resize,
 }
 
 /// What the user's program does.
@@ -90,6 +110,11 @@ pub enum UserEvent {
         losses: usize,
     },
     Snapshot,
+    Begin(Operation),
+    /// A checkpoint's manifest is on disk.
+    Committed,
+    Restart,
+    ContinueHook(ObjectId),
     StopAny,
     Stop(ObjectId),
     Close,

@@ -20,10 +20,12 @@ enum Fault {
     FailedRebuild,
     StaleEvent,
     Signal,
+    /// A call never ends on one rank.
+    Hang,
 }
 
 /// One that is listed twice comes twice as often.
-const FAULTS: [Fault; 15] = [
+const FAULTS: [Fault; 17] = [
     Fault::Death,
     Fault::Death,
     Fault::Death,
@@ -39,6 +41,8 @@ const FAULTS: [Fault; 15] = [
     Fault::StaleEvent,
     Fault::Signal,
     Fault::Signal,
+    Fault::Hang,
+    Fault::Hang,
 ];
 
 /// How often a fault is drawn again when it finds nothing to hit.
@@ -87,8 +91,8 @@ fn try_fault(world: &mut World<'_>, driver: &mut Driver, fault: Fault) -> bool {
         Fault::LongFreeze => (hit_process(world, fault), Some("long freeze")),
         Fault::NodeDeath => (hit_process(world, fault), Some("node death")),
         Fault::Cut => (hit_process(world, fault), Some("cut")),
-        // These are counted later, if a message or a rebuild meets them.
-        Fault::Delay | Fault::FailedRebuild => (hit_process(world, fault), None),
+        // These are counted later, if a message, a rebuild or a call meets them.
+        Fault::Delay | Fault::FailedRebuild | Fault::Hang => (hit_process(world, fault), None),
     };
     if has_hit && let Some(name) = name {
         world.cx.count_fault(name);
@@ -116,7 +120,8 @@ fn hit_process(world: &mut World<'_>, fault: Fault) -> bool {
             }
         }
         Fault::Delay => cluster.delay(process, cx.now() + cx.up_to(scenario.liveness)),
-        Fault::FailedRebuild => cluster.fail_next(cx.pick(&[Work::Rebuild, Work::Restore])),
+        Fault::FailedRebuild => cluster.fail_next(cx.pick(&[Work::Rebuild, Work::Restore, Work::Carry])),
+        Fault::Hang if scenario.hang_timeout.is_some() => cluster.hang_next(scenario.longest_hang()),
         _ => return false,
     }
     true

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use rankwise_proto::ids::FunctionId;
-use rankwise_proto::schema::{FunctionSchema, SnapshotFunctions, Targets, WorkerSchema};
+use rankwise_proto::schema::{FunctionSchema, Language, SnapshotFunctions, Targets, WorkerSchema};
 use rankwise_proto::state::StateLayout;
 
 use crate::scenario::Scenario;
@@ -13,7 +13,8 @@ pub const RESTORE: FunctionId = FunctionId(1);
 /// The functions from here on are the user's to call.
 pub const FIRST_CALLABLE: usize = 2;
 
-pub fn schema() -> WorkerSchema {
+/// Without a layout, the worker has no `#[snapshot]`.
+pub fn schema(language: Language, layout: Option<StateLayout>) -> WorkerSchema {
     let plain = |name, targets| FunctionSchema { targets, ..FunctionSchema::plain(name) };
     let over = |function| FunctionSchema { over: Some(Cow::Borrowed("dp")), ..function };
     let retry = |function| FunctionSchema { retry: true, ..function };
@@ -49,12 +50,12 @@ pub fn schema() -> WorkerSchema {
         module: "simulated".into(),
         name: "Worker".into(),
         occurrence: 0,
-        language: rankwise_proto::schema::Language::Rust,
+        language,
         functions: functions.into(),
-        snapshot_functions: Some(SnapshotFunctions {
+        snapshot_functions: layout.map(|layout| SnapshotFunctions {
             snapshot: SNAPSHOT,
             restore: RESTORE,
-            layout: StateLayout::PerRank,
+            layout,
         }),
     }
 }
@@ -82,6 +83,10 @@ impl Routing {
 
     pub fn is_free_to_choose(&self) -> bool {
         self.on_rank.is_none() && matches!(self.targets, Targets::AnyRuns | Targets::Chunks(_))
+    }
+
+    pub fn suits_any_size(&self, scenario: &Scenario) -> bool {
+        self.is_free_to_choose() && (!self.is_over_dp || scenario.is_dp_outermost())
     }
 
     /// `chosen` is a rank that got the call, which settles the rest if any replica may take it.

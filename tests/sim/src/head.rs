@@ -27,6 +27,8 @@ struct Question {
     deadline: Duration,
     /// For a move, the nodes that the job cannot reach.
     unreachable: Option<Vec<NodeId>>,
+    /// For a resize, the same.
+    resize: Option<Vec<NodeId>>,
 }
 
 pub struct Head {
@@ -37,6 +39,8 @@ pub struct Head {
     /// By request id.
     questions: BTreeMap<u64, Question>,
     last_request: u64,
+    /// Of each group, as it was last granted.
+    placements: BTreeMap<(JobId, String), Vec<RankPlacement>>,
 }
 
 pub fn want_groups(groups: Vec<Demand>) -> Want {
@@ -52,6 +56,7 @@ impl Head {
             holders: BTreeMap::new(),
             questions: BTreeMap::new(),
             last_request: 0,
+            placements: BTreeMap::new(),
         }
     }
 
@@ -68,12 +73,15 @@ impl Head {
         self.decide(cx);
     }
 
-    /// [`Event::Answer`] follows, unless the job is closed first.
+    /// [`Event::Answer`] or [`Event::Resized`] follows, unless the job is closed first.
     pub fn ask(&mut self, cx: &mut Context<'_>, job: JobId, want: Want, timeout: Duration) {
         self.last_request += 1;
         let unreachable =
             if let Want::Move { unreachable, .. } = &want { Some(unreachable.clone()) } else { None };
-        self.questions.insert(self.last_request, Question { job, deadline: cx.now() + timeout, unreachable });
+        let resize =
+            if let Want::Resize { unreachable, .. } = &want { Some(unreachable.clone()) } else { None };
+        self.questions
+            .insert(self.last_request, Question { job, deadline: cx.now() + timeout, unreachable, resize });
         self.ledger.open(job, format!("job {}", job.0));
         self.ledger.ask(job, RequestId(self.last_request), want, timeout, cx.instant());
         self.decide(cx);
@@ -127,7 +135,9 @@ impl Head {
             for group in answer.iter().flatten() {
                 self.on_granted(cx, &question, group);
             }
-            cx.after(millis(1), Event::Answer(job, answer));
+            let event =
+                if question.resize.is_some() { Event::Resized(answer) } else { Event::Answer(job, answer) };
+            cx.after(millis(1), event);
         }
     }
 
@@ -135,8 +145,17 @@ impl Head {
         let (job, name) = (question.job, &group.demand.name);
         let is_whole = group.placements.len() == group.demand.world_size();
         check!(Devices, is_whole, "`{name}` of {job:?} gets {:?}", group.placements);
-        let unreachable = question.unreachable.as_deref().unwrap_or_default();
-        for (rank, RankPlacement { node, devices }) in group.placements.iter().enumerate() {
+        let unreachable = question.unreachable.as_deref().or(question.resize.as_deref()).unwrap_or_default();
+        let before =
+            self.placements.insert((job, name.clone()), group.placements.clone()).unwrap_or_default();
+        let mut kept = 0;
+        if question.resize.is_some() {
+            kept = before.len().min(group.placements.len());
+            check!(Devices, before[..kept] == group.placements[..kept], "a resize moves ranks of `{name}`");
+            let is_gone = |(of, rank): &(String, usize)| of == name && *rank >= kept;
+            self.holders.retain(|_, holder| holder.job != job || !holder.rank.as_ref().is_some_and(is_gone));
+        }
+        for (rank, RankPlacement { node, devices }) in group.placements.iter().enumerate().skip(kept) {
             let is_usable = self.nodes.contains(node) && !unreachable.contains(node);
             check!(Devices, is_usable, "{job:?} is put on the lost {node:?}");
             let (device, rank) = ((*node, devices[0]), Some((name.clone(), rank)));

@@ -7,11 +7,11 @@
 //! |---|---|
 //! | `check`, `tally` | What is checked, and what is counted |
 //! | `wire`, `event`, `context` | What can happen, and the clock, the random numbers and the trace |
-//! | `scenario`, `functions` | The shape of an episode, and the worker's functions |
+//! | `scenario`, `functions`, `states` | The shape of an episode, the worker's functions, and its snapshots |
 //! | `records` | What really happened, against which the core's words are checked |
 //! | `cluster` | Nodes, agents and ranks |
 //! | `head`, `rivals` | The real ledger, and the other jobs |
-//! | `driver` | What surrounds the real group: callers, connections and the supervisor |
+//! | `driver` | What surrounds the real group: the program, its callers and hooks, connections and the supervisor |
 //! | `faults`, `episode`, `run` | What goes wrong, one episode, and many |
 
 mod check;
@@ -27,6 +27,7 @@ mod records;
 mod rivals;
 mod run;
 mod scenario;
+mod states;
 mod tally;
 mod wire;
 

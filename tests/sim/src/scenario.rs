@@ -6,12 +6,15 @@ use rankwise_core::group::GroupSettings;
 use rankwise_proto::ids::JobId;
 use rankwise_proto::mesh::Mesh;
 use rankwise_proto::resources::{Demand, Device, Ranks, Strategy};
+use rankwise_proto::state::StateLayout;
 
 use crate::context::{Context, millis};
 
 /// The job whose driver is simulated in full.
 pub const JOB: JobId = JobId(0);
 pub const GROUP: &str = "g";
+/// Along `dp`, after any resize.
+pub const MOST_REPLICAS: usize = 4;
 
 /// Where `dp` is in the group's mesh, whose other axis is `tp`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,24 +38,49 @@ pub struct Scenario {
     pub liveness: Duration,
     pub placement_timeout: Duration,
     shutdown_grace: Duration,
+    pub hang_timeout: Option<Duration>,
+    pub max_message: u64,
+    /// Whether the program resizes the group.
+    pub resizes: bool,
+    /// Whether it makes checkpoints, goes back to them, and restarts the group.
+    pub goes_back: bool,
+    pub has_hooks: bool,
+    /// What most of its workers have.
+    pub state_layout: StateLayout,
     /// For how long the user's program makes calls.
     pub duration: Duration,
 }
 
 impl Scenario {
     pub fn draw(cx: &mut Context<'_>) -> Self {
-        let layout = cx.pick(&[Layout::NoMesh, Layout::NoMesh, Layout::DpFirst, Layout::DpLast]);
+        // So much must come together for replicas to be added or removed that chance alone would seldom bring it.
+        let is_elastic = cx.one_in(5);
+        let last = if is_elastic { Layout::DpFirst } else { Layout::DpLast };
+        let layout = cx.pick(&[Layout::NoMesh, Layout::NoMesh, Layout::DpFirst, last]);
         let dp = cx.pick(&[1, 2, 2, 3]);
         let tp = if layout == Layout::NoMesh { 1 } else { cx.pick(&[1, 2, 2]) };
         let nodes = 1 + cx.below(4);
+        let resizes = is_elastic || cx.one_in(3);
+        let third_layout = if resizes { StateLayout::Sharded } else { StateLayout::PerRank };
+        let room = if resizes && !cx.one_in(4) { MOST_REPLICAS } else { dp };
         Self {
+            hang_timeout: cx.one_in(4).then(|| millis(cx.pick(&[1500, 5000]))),
+            max_message: if cx.one_in(8) { 3 } else { u64::MAX },
+            resizes,
+            goes_back: cx.one_in(2),
+            has_hooks: cx.one_in(2),
+            state_layout: if is_elastic {
+                StateLayout::Replicated
+            } else {
+                cx.pick(&[StateLayout::Replicated, StateLayout::Sharded, third_layout])
+            },
             layout,
             dp,
             tp,
-            restarts_replicas: cx.one_in(2),
+            restarts_replicas: is_elastic || cx.one_in(2),
             max_restarts: cx.pick(&[0, 1, 3, 8, 30, 30]),
             nodes,
-            gpus_per_node: (dp * tp).div_ceil(nodes) + cx.below(3),
+            gpus_per_node: (room * tp).div_ceil(nodes) + cx.below(3),
             has_local_node: !cx.one_in(4),
             liveness: millis(cx.pick(&[300, 1000, 3000])),
             placement_timeout: millis(cx.pick(&[2000, 20_000])),
@@ -63,6 +91,29 @@ impl Scenario {
 
     pub fn world_size(&self) -> usize {
         self.dp * self.tp
+    }
+
+    pub fn replica_width(&self) -> usize {
+        self.tp
+    }
+
+    pub fn most_ranks(&self) -> usize {
+        MOST_REPLICAS * self.tp
+    }
+
+    /// The same, with a group of this size.
+    pub fn resized(&self, world_size: usize) -> Self {
+        Self { dp: world_size / self.tp, ..*self }
+    }
+
+    /// Whether ranks keep their replicas when the size changes.
+    pub fn is_dp_outermost(&self) -> bool {
+        self.layout != Layout::DpLast
+    }
+
+    /// Until a rank that hangs is stopped. Another may be blamed first, and the network may be slow each time.
+    pub fn longest_hang(&self) -> Duration {
+        3 * (self.hang_timeout.unwrap_or_default() + self.liveness) + millis(3000)
     }
 
     pub fn has_mesh(&self) -> bool {
@@ -93,8 +144,8 @@ impl Scenario {
             world_size: self.world_size(),
             mesh: self.mesh(),
             restarts_replicas: self.restarts_replicas,
-            max_message: u64::MAX,
-            hang_timeout: None,
+            max_message: self.max_message,
+            hang_timeout: self.hang_timeout,
             max_restarts: self.max_restarts,
             shutdown_grace: self.shutdown_grace,
             straggler_warning: Duration::from_secs(20),

@@ -16,6 +16,8 @@ pub enum Section {
     Outcome,
     /// Restarts, of the group or of a replica.
     Restart,
+    /// Resizes, by how they ended.
+    Resize,
     /// Rare states that checks depend on, such as a full window.
     Reached,
 }

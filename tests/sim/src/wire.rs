@@ -14,6 +14,15 @@ pub type CallNumber = usize;
 /// Counts an episode's processes in the order in which they were started.
 pub type ProcessNumber = usize;
 
+/// A stretch of one snapshot's items. Unless it is sharded, each rank saves one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct State {
+    pub snapshot: usize,
+    pub first: usize,
+    pub count: usize,
+    pub is_stored: bool,
+}
+
 /// What a payload holds: enough to tell where it came from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Value {
@@ -23,12 +32,11 @@ pub enum Value {
         call: CallNumber,
         piece: usize,
     },
-    /// That of a snapshot is the rank's state.
+    State(State),
     Result {
         call: CallNumber,
         piece: usize,
         rank: usize,
-        process: ProcessNumber,
     },
     Item {
         call: CallNumber,
@@ -40,6 +48,8 @@ pub enum Value {
 #[derive(Clone, Default)]
 pub struct Payload {
     pub value: Value,
+    /// Tells a restore that the program has asked for from one of the core's own.
+    pub restore: Option<CallNumber>,
     _counted: Option<Arc<()>>,
 }
 
@@ -55,7 +65,7 @@ pub struct Payloads(Arc<()>);
 
 impl Payloads {
     pub fn make(&self, value: Value) -> Payload {
-        Payload { value, _counted: Some(self.0.clone()) }
+        Payload { value, restore: None, _counted: Some(self.0.clone()) }
     }
 
     pub fn alive(&self) -> usize {
@@ -87,7 +97,12 @@ pub enum Work {
     Build(CallNumber),
     Rebuild,
     Restore,
+    /// A restore that the program has asked for.
+    GoBack(CallNumber),
+    /// The snapshot that a resize takes.
+    Carry,
     Function(CallNumber),
+    Ping,
     Drop,
 }
 
@@ -98,7 +113,9 @@ pub struct Request {
     pub work: Work,
     pub is_concurrent: bool,
     pub answer: bool,
+    /// For [`Work::Carry`], the state to answer with.
     pub payload: Payload,
+    pub world_size: usize,
     pub behaviour: Behaviour,
     /// The other processes that can be in a collective with this one.
     pub peers: Vec<ProcessNumber>,

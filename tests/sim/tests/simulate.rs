@@ -45,25 +45,34 @@ fn a_run_reaches_every_kind_of_fault_call_and_outcome() {
     let expected = [
         (
             Section::Fault,
-            "cut, death, delay, failed rebuild, failed start, long freeze, node death, short freeze, signal, \
-             stale event",
+            "cut, death, delay, failed rebuild, failed save, failed start, hang, long freeze, node death, \
+             short freeze, signal, stale event",
         ),
         (Section::Phase, "connected, launching, moving, stopping, stopping a replica, without processes"),
         (
             Section::Call,
-            "all, all over, any, any over, balance, close, concurrent, concurrent any, concurrent retry, \
-             concurrent stream, concurrent stream any over, first answers, first runs, flood, on_rank, retry, \
-             retry any, retry balance, retry balance over, skip_empty, skip_empty over, snapshot, spawn, \
-             spawn refused, spawn undone, stop, stream, stream first answers, stream over, traffic, \
-             with a timeout",
+            "all, all over, any, any over, balance, checkpoint, close, concurrent, concurrent any, \
+             concurrent retry, concurrent stream, concurrent stream any over, first answers, first runs, \
+             flood, from a hook, on_rank, resize, restart, restore, resume, retry, retry any, retry \
+             balance, retry balance over, skip_empty, skip_empty over, snapshot, spawn, spawn refused, \
+             spawn undone, stop, stream, stream first answers, stream over, traffic, with a timeout",
         ),
         (Section::Outcome, "Collective, Method, Restarted, Stopped, Timeout, WorkerLost, abandoned, ok"),
         (Section::Restart, "group, replica"),
         (
+            Section::Resize,
+            "adding failed, bound to ranks, interrupted, no devices, replicas added, replicas removed, \
+             restarted, restarted on request meanwhile, rolled back, saving failed, sharded meanwhile, \
+             state too large, without serving",
+        ),
+        (
             Section::Reached,
-            "all slots in use, call sent again, full window, loan returned, no credit, no credit without a reader, \
-             rank moved, replies lost with a node, snapshot refused, state restored, stream stopped at an item, \
-             wait for devices",
+            "all slots in use, call sent again, checkpoint committed, full window, hang traced, hang traced \
+             to another rank, hook failed, hook outlives its start, hook waits for another, hooks ran, \
+             hooks ran for added replicas, loan returned, no credit, no credit without a reader, rank \
+             moved, replies lost with a node, restarted on request, restore repeated, restored on request, \
+             resume without a checkpoint, resumed, revival, served during a resize, snapshot refused, state \
+             restored, stream stopped at an item, wait for devices",
         ),
     ];
     for (section, names) in expected {

@@ -138,8 +138,15 @@ impl Dispatcher {
                 }
             }
             action => {
-                if let ProcessAction::Start { world_size, .. } = action {
-                    self.services.directories.resize(&self.group, world_size);
+                match action {
+                    ProcessAction::Start { replica: None, world_size, .. } => {
+                        self.services.directories.resize(&self.group, world_size);
+                    }
+                    // During a resize, replicas start for either size.
+                    ProcessAction::Start { world_size, .. } => {
+                        self.services.directories.grow(&self.group, world_size);
+                    }
+                    _ => {}
                 }
                 if let Some(supervisor) = &self.supervisor {
                     supervisor(action);

@@ -29,6 +29,7 @@ fn main() -> ExitCode {
         Ok(tally) => {
             println!("faults by phase: {}", tally.list(Section::Phase));
             println!("calls by kind: {}", tally.list(Section::Call));
+            println!("resizes: {}", tally.list(Section::Resize));
             println!("reached: {}", tally.list(Section::Reached));
             println!("ok: {tally}");
             ExitCode::SUCCESS

@@ -8,12 +8,13 @@ use rankwise_proto::messages::worker::StopMode;
 
 use super::collectives::Collectives;
 use super::process::{Node, Process};
-use super::rank::Outside;
+use super::rank::{Outside, Traps};
+use crate::check::check;
 use crate::context::{Context, millis};
 use crate::event::{Ending, Event, HeadEvent, ProcessEvent, SupervisorEvent};
 use crate::records::History;
 use crate::tally::Section;
-use crate::wire::{FromRank, ProcessNumber, ToRank, Work};
+use crate::wire::{FromRank, ProcessNumber, ToRank, Value, Work};
 
 /// The longest that an agent waits for a process's last output before it reports its end.
 const REPORT_LATENCY: Duration = millis(50);
@@ -24,7 +25,7 @@ pub struct Cluster {
     nodes: Vec<Node>,
     processes: Vec<Process>,
     collectives: Collectives,
-    failing_work: Option<Work>,
+    traps: Traps,
 }
 
 /// For the driver.
@@ -35,7 +36,7 @@ impl Cluster {
             nodes: Vec::new(),
             processes: Vec::new(),
             collectives: Collectives::default(),
-            failing_work: None,
+            traps: Traps::default(),
         }
     }
 
@@ -73,6 +74,15 @@ impl Cluster {
 
     pub fn objects_in(&self, process: ProcessNumber) -> Vec<ObjectId> {
         self.processes[process].rank.objects()
+    }
+
+    /// What the object was last restored to, if the process has it.
+    pub fn state_in(&self, process: ProcessNumber, object: ObjectId) -> Option<Value> {
+        self.processes[process].rank.state_of(object)
+    }
+
+    pub fn hangs(&self, process: ProcessNumber) -> bool {
+        self.processes[process].rank.hangs()
     }
 
     pub fn has_failed_a_rebuild(&self, process: ProcessNumber) -> bool {
@@ -147,6 +157,10 @@ impl Cluster {
                     self.end(cx, number, Ending::Frozen);
                 }
             }
+            ProcessEvent::HangOverdue => {
+                let is_over = process.has_ended || process.rank.is_stopping() || !node.is_reachable;
+                check!(Hangs, is_over, "process {number} hangs, and is not stopped");
+            }
             ProcessEvent::Orphaned => {
                 process.rank.stop(StopMode::Abandon);
                 cx.after(ORPHAN_GRACE, Event::Process(number, ProcessEvent::GraceOver));
@@ -165,8 +179,8 @@ impl Cluster {
         let process = &mut self.processes[number];
         let can_run = !process.has_ended && process.frozen_since.is_none();
         if can_run {
-            let (collectives, failing_work) = (&mut self.collectives, &mut self.failing_work);
-            process.rank.step(&mut Outside { cx, history, collectives, failing_work }, only);
+            let (collectives, traps) = (&mut self.collectives, &mut self.traps);
+            process.rank.step(&mut Outside { cx, history, collectives, traps }, only);
         }
         let (process, node) = self.with_node(number);
         process.flush(cx, node);
@@ -214,7 +228,12 @@ impl Cluster {
 
     /// The next rank that begins such work fails in it.
     pub fn fail_next(&mut self, work: Work) {
-        self.failing_work = Some(work);
+        self.traps.failing_work = Some(work);
+    }
+
+    /// The next rank that begins a function never ends it, and must be stopped within this time.
+    pub fn hang_next(&mut self, longest: Duration) {
+        self.traps.hang = Some(longest);
     }
 
     pub fn delay(&mut self, process: ProcessNumber, until: Duration) {

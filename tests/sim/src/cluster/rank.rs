@@ -1,6 +1,7 @@
 //! A worker's main thread: it runs exclusive calls in order, and interleaves concurrent ones.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use rankwise_core::group::RankEvent;
 use rankwise_proto::error::ErrorKind;
@@ -11,17 +12,25 @@ use rankwise_proto::messages::worker::StopMode;
 use super::collectives::Collectives;
 use super::task::{Host, Marks, Task, TaskEnd, stream_stopped};
 use crate::context::Context;
-use crate::records::History;
+use crate::event::{Event, ProcessEvent};
+use crate::records::{History, Instance};
 use crate::tally::Section;
 use crate::wire::{FromRank, Payload, ProcessNumber, Request, ToRank, Value, Work};
+
+/// The faults that wait for a call to strike in.
+#[derive(Default)]
+pub(super) struct Traps {
+    pub failing_work: Option<Work>,
+    /// With the time within which the rank must be stopped.
+    pub hang: Option<Duration>,
+}
 
 /// What lies outside a process and is changed by its calls.
 pub(super) struct Outside<'a, 'b> {
     pub cx: &'a mut Context<'b>,
     pub history: &'a mut History,
     pub collectives: &'a mut Collectives,
-    /// The work in which an injected fault is to strike.
-    pub failing_work: &'a mut Option<Work>,
+    pub traps: &'a mut Traps,
 }
 
 #[derive(Default)]
@@ -32,8 +41,7 @@ pub(super) struct Rank {
     tasks: BTreeMap<CallId, Task>,
     /// By slot.
     marks: BTreeMap<usize, Marks>,
-    /// Each with the state that it was restored to.
-    objects: BTreeMap<ObjectId, Value>,
+    objects: BTreeMap<ObjectId, Instance>,
     outbox: Vec<FromRank>,
     is_stopping: bool,
     /// No further call begins.
@@ -70,6 +78,18 @@ impl Rank {
 
     pub fn objects(&self) -> Vec<ObjectId> {
         self.objects.keys().copied().collect()
+    }
+
+    pub fn state_of(&self, object: ObjectId) -> Option<Value> {
+        self.objects.get(&object).map(|instance| instance.state)
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping
+    }
+
+    pub fn hangs(&self) -> bool {
+        self.tasks.values().any(Task::hangs)
     }
 
     pub fn take_outbox(&mut self) -> Vec<FromRank> {
@@ -110,23 +130,41 @@ impl Rank {
     }
 
     fn begin(&mut self, outside: &mut Outside<'_, '_>, mut request: Request) {
+        let instance = self.objects.get(&request.object).copied();
         match request.work {
             Work::Build(call) => outside.history.on_build_begun(call, self.rank),
-            Work::Function(call) => {
-                let restored = self.objects.get(&request.object).copied();
-                outside.history.on_function_begun(call, (self.rank, self.process), restored);
-                if restored.is_none() {
-                    let missing = Failure::new(ErrorKind::Stopped, "the object does not exist".to_owned());
-                    return self.end(outside, &request, Some(missing));
-                }
-            }
-            Work::Rebuild | Work::Restore | Work::Drop => {}
+            Work::Function(call) => outside.history.on_function_begun(
+                call,
+                (self.rank, self.process),
+                request.world_size,
+                instance,
+            ),
+            Work::Rebuild | Work::Restore | Work::GoBack(_) | Work::Carry | Work::Ping | Work::Drop => {}
         }
-        if outside.failing_work.take_if(|work| *work == request.work).is_some() {
-            outside.cx.count_fault("failed rebuild");
+        if instance.is_none() && matches!(request.work, Work::Function(_) | Work::GoBack(_) | Work::Carry) {
+            let missing = Failure::new(ErrorKind::Stopped, "the object does not exist".to_owned());
+            return self.end(outside, &request, Some(missing));
+        }
+        if outside.traps.failing_work.take_if(|work| *work == request.work).is_some() {
+            outside.cx.count_fault(if request.work == Work::Carry {
+                "failed save"
+            } else {
+                "failed rebuild"
+            });
+            outside.history.resizes.on_trouble();
             request.behaviour.fails = Some((self.rank, 0));
         }
-        self.tasks.insert(request.id, Task::begin(outside.cx, self.process, request));
+        let hang = outside
+            .traps
+            .hang
+            .take_if(|_| matches!(request.work, Work::Function(_) | Work::GoBack(_) | Work::Carry));
+        let mut task = Task::begin(outside.cx, self.process, request);
+        if let Some(longest) = hang {
+            outside.cx.count_fault("hang");
+            outside.cx.after(longest, Event::Process(self.process, ProcessEvent::HangOverdue));
+            task.hang();
+        }
+        self.tasks.insert(task.request.id, task);
     }
 
     fn advance(&mut self, outside: &mut Outside<'_, '_>, id: CallId) {
@@ -163,11 +201,11 @@ impl Rank {
             outside.collectives.leave(outside.cx, self.process, request);
         }
         match request.work {
-            Work::Build(call) | Work::Function(call) => {
+            Work::Build(call) | Work::Function(call) | Work::GoBack(call) => {
                 outside.history.call(call).on_ended(self.rank, failure.as_ref())
             }
             Work::Rebuild | Work::Restore => self.has_failed_a_rebuild |= failure.is_some(),
-            Work::Drop => {}
+            Work::Carry | Work::Ping | Work::Drop => {}
         }
         let reply = match failure {
             Some(failure) => RankEvent::Failed(failure),
@@ -182,24 +220,24 @@ impl Rank {
     fn apply(&mut self, cx: &mut Context<'_>, request: &Request) -> Payload {
         match (request.work, request.payload.value) {
             (Work::Build(_) | Work::Rebuild, _) => {
-                self.objects.insert(request.object, Value::Empty);
+                let is_rebuilt = request.work == Work::Rebuild;
+                self.objects.insert(request.object, Instance { state: Value::Empty, is_rebuilt });
             }
             (Work::Restore, state) => {
                 cx.count(Section::Reached, "state restored");
-                self.objects.entry(request.object).and_modify(|restored| *restored = state);
+                self.objects.entry(request.object).and_modify(|instance| instance.state = state);
             }
+            (Work::GoBack(_), state) => {
+                self.objects.insert(request.object, Instance { state, is_rebuilt: false });
+            }
+            (Work::Carry, _) if request.answer => return request.payload.clone(),
             (Work::Drop, _) => {
                 self.objects.remove(&request.object);
             }
             (Work::Function(_), Value::Arguments { call, piece }) if request.answer => {
-                return cx.payloads.make(Value::Result {
-                    call,
-                    piece,
-                    rank: self.rank,
-                    process: self.process,
-                });
+                return cx.payloads.make(Value::Result { call, piece, rank: self.rank });
             }
-            (Work::Function(_), _) => {}
+            (Work::Function(_) | Work::Carry | Work::Ping, _) => {}
         }
         Payload::default()
     }

@@ -63,6 +63,7 @@ enum Stage {
         until: Duration,
     },
     InCollective,
+    Hanging,
     AwaitingCancel,
     AwaitingCredit,
     /// It is halted, and may owe its peers the next item.
@@ -106,6 +107,14 @@ impl Task {
         Self { stage: work(cx, process, &request), request, item: 0, is_item_wanted: true, spent: 0 }
     }
 
+    pub fn hang(&mut self) {
+        self.stage = Stage::Hanging;
+    }
+
+    pub fn hangs(&self) -> bool {
+        matches!(self.stage, Stage::Hanging)
+    }
+
     /// Goes on until it has to wait, or ends.
     pub fn advance(&mut self, cx: &mut Context<'_>, host: &mut Host<'_>) -> Option<TaskEnd> {
         loop {
@@ -131,7 +140,7 @@ impl Task {
                 })),
             },
             Stage::AwaitingCancel if is_cancelled || host.is_stopping => Step::End(TaskEnd::Done),
-            Stage::AwaitingCancel => Step::Blocked,
+            Stage::AwaitingCancel | Stage::Hanging => Step::Blocked,
             Stage::AwaitingCredit | Stage::AwaitingStopAt if host.is_closed => {
                 Step::End(TaskEnd::Failed(stream_stopped()))
             }

@@ -1,15 +1,13 @@
 //! Those who wait for calls. One looks at its call only when it chooses to, or when it is woken.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use rankwise_core::group::{
-    CallKey, Completed, GroupState, Items, Outcome, PendingCall, Snapshot, StateCodec, StopReason,
-};
+use rankwise_core::group::{CallKey, Completed, GroupState, Items, Outcome, PendingCall, StopReason};
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::ids::ObjectId;
-use rankwise_proto::state::StateLayout;
 
+use super::snapshots::keep_snapshot;
 use super::world::World;
 use crate::check::{check, violation};
 use crate::context::{Context, millis};
@@ -22,9 +20,6 @@ const MOST_CALLERS_WATCHED: usize = 64;
 
 pub(super) type Group = GroupState<Payload>;
 
-pub(super) const CODEC: StateCodec<Payload> =
-    StateCodec { item_count: |_| 0, of_shards: |_, shards| shards[0].clone(), size: |_| 0 };
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
     Spawn,
@@ -32,12 +27,24 @@ pub(super) enum Purpose {
     /// With the number of items after which its reader drops it.
     Stream(Option<usize>),
     Snapshot,
+    /// Of a checkpoint.
+    Save,
+    Restore,
+    /// It ends when the new processes serve.
+    Restart,
     Drop,
 }
 
 /// What a caller can be waiting for: room in the window, an open stream, or the outcome.
 fn milestones(call: &PendingCall<Payload>) -> [bool; 3] {
     [call.is_admitted(), call.is_open_stream(), !call.is_awaited()]
+}
+
+/// A call that a checkpoint, a restore or a hook waits for.
+pub(super) struct Ended {
+    pub number: CallNumber,
+    pub purpose: Purpose,
+    pub completed: Option<Completed<Payload>>,
 }
 
 struct Caller {
@@ -56,6 +63,7 @@ pub(super) struct Callers {
     by_key: BTreeMap<CallKey, CallNumber>,
     /// Snapshots that are taken, and wait for those of the spawn's other groups.
     unkept: BTreeMap<CallNumber, Completed<Payload>>,
+    ended: VecDeque<Ended>,
     /// Whether anyone waits for the processes to end.
     awaits_stop: bool,
 }
@@ -96,7 +104,7 @@ impl Callers {
 
     pub fn look(&mut self, world: &mut World<'_>, group: &mut Group, number: CallNumber) {
         if let Some(taken) = self.unkept.remove(&number) {
-            return keep_snapshot(world, group, number, taken);
+            return keep_snapshot(world, group, number, &taken, false);
         }
         let Some(&Caller { key, purpose, pace, .. }) = self.waiting.get(&number) else { return };
         if let Some(next) = group.take_next_chunk(key) {
@@ -135,11 +143,12 @@ impl Callers {
         outcome: Outcome<Payload>,
     ) {
         let spec = world.history.call(number).spec.clone();
+        let mut kept = None;
         match outcome {
             Ok(completed) => {
                 world.cx.trace(format_args!("  call {number} succeeds"));
                 world.cx.count(Section::Outcome, "ok");
-                if purpose != Purpose::Drop {
+                if !matches!(purpose, Purpose::Drop | Purpose::Restart) {
                     world.history.call(number).check_success(&completed.results);
                 }
                 if purpose == Purpose::Spawn {
@@ -147,6 +156,10 @@ impl Callers {
                 } else if purpose == Purpose::Snapshot {
                     self.unkept.insert(number, completed);
                     look_soon(&mut world.cx, number, millis(300));
+                } else if purpose == Purpose::Restart {
+                    confirm_restart(world, group, number, &completed);
+                } else {
+                    kept = Some(completed);
                 }
             }
             Err(report) => {
@@ -163,12 +176,22 @@ impl Callers {
                 }
             }
         }
+        if spec.is_from_hook || matches!(purpose, Purpose::Save | Purpose::Restore) {
+            self.ended.push_back(Ended { number, purpose, completed: kept });
+        }
+    }
+
+    pub fn next_ended(&mut self) -> Option<Ended> {
+        self.ended.pop_front()
     }
 
     pub fn abandon(&mut self, world: &mut World<'_>, group: &mut Group, number: CallNumber) {
         let Some(caller) = self.remove(number) else { return };
         world.cx.count(Section::Outcome, "abandoned");
         group.abandon(caller.key);
+        if world.history.call(number).spec.is_from_hook {
+            self.ended.push_back(Ended { number, purpose: caller.purpose, completed: None });
+        }
         if caller.purpose == Purpose::Spawn {
             let object = world.history.call(number).spec.object;
             self.undo_spawn(world, group, object);
@@ -177,7 +200,7 @@ impl Callers {
 
     fn undo_spawn(&mut self, world: &mut World<'_>, group: &mut Group, object: ObjectId) {
         world.cx.count(Section::Call, "spawn undone");
-        world.history.object(object).on_stopped();
+        world.history.on_stopped(object);
         if let Some(key) = group.destroy(object) {
             group.abandon(key);
         }
@@ -190,6 +213,10 @@ impl Callers {
         self.waiting.keys().next().copied()
     }
 
+    pub fn is_awaited(&self, group: &Group, number: CallNumber) -> bool {
+        self.waiting.get(&number).is_some_and(|caller| group.call(caller.key).is_awaited())
+    }
+
     pub fn await_stop(&mut self, group: &Group) {
         self.awaits_stop |= group.is_stopping();
     }
@@ -199,13 +226,7 @@ impl Callers {
     }
 
     pub fn check_deadline_met(&self, group: &Group, number: CallNumber) {
-        if let Some(caller) = self.waiting.get(&number) {
-            check!(
-                Ends,
-                !group.call(caller.key).is_awaited(),
-                "call {number} has no outcome at its deadline"
-            );
-        }
+        check!(Ends, !self.is_awaited(group, number), "call {number} has no outcome at its deadline");
     }
 
     /// A later wake-up would hide the loss of an earlier one, so sleepers are checked after every event.
@@ -233,21 +254,21 @@ impl Callers {
     }
 }
 
-fn keep_snapshot(world: &mut World<'_>, group: &mut Group, number: CallNumber, taken: Completed<Payload>) {
-    let object = world.history.call(number).spec.object;
-    match group.check_snapshot(object, &taken) {
-        Ok(()) => {
-            let states = taken.results.iter().map(|(_, state)| state.value).collect();
-            world.history.object(object).on_snapshot_kept(number, states);
-            let snapshot = Snapshot::in_memory(CODEC, StateLayout::PerRank, taken.results.clone());
-            group.keep_snapshot(object, &taken, snapshot);
-        }
-        Err(report) => {
-            world.cx.trace(format_args!("  snapshot {number} is refused: {report}"));
-            world.cx.count(Section::Reached, "snapshot refused");
-            world.history.on_error(world.cx.now(), number, &report);
-        }
+fn confirm_restart(
+    world: &mut World<'_>,
+    group: &mut Group,
+    number: CallNumber,
+    served: &Completed<Payload>,
+) {
+    let call = world.history.call(number);
+    let (object, first_new) = (call.spec.object, call.made.next_process);
+    if !group.confirm_restored(object, served, None) {
+        return;
     }
+    world.cx.count(Section::Reached, "restarted on request");
+    world.history.on_settled(object);
+    let old = world.cluster.running().into_iter().find(|&process| process < first_new);
+    check!(NoProcessLeft, old.is_none(), "process {old:?} outlives the restart of call {number}");
 }
 
 fn outcome_name(kind: ErrorKind) -> &'static str {

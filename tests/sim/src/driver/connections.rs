@@ -10,7 +10,7 @@ use rankwise_proto::messages::call::{self, Action, CollectiveScope, Signal};
 use super::world::World;
 use crate::check::{check, violation};
 use crate::context::millis;
-use crate::functions::{RESTORE, Recipient};
+use crate::functions::{RESTORE, Recipient, SNAPSHOT};
 use crate::records::{Order, SentCall, Traffic};
 use crate::tally::Section;
 use crate::wire::{Behaviour, CallNumber, FromRank, Payload, ProcessNumber, Request, ToRank, Value, Work};
@@ -40,7 +40,7 @@ impl Connection {
 
 pub(super) struct Connections {
     by_rank: BTreeMap<usize, Connection>,
-    traffic: Traffic,
+    pub traffic: Traffic,
     /// Of calls that go out for the first time.
     first_order: Order,
     /// Of all calls to the present processes. After a restart of the whole group, retries keep their places.
@@ -50,10 +50,10 @@ pub(super) struct Connections {
 }
 
 impl Connections {
-    pub fn new(world_size: usize) -> Self {
+    pub fn new(most_ranks: usize) -> Self {
         Self {
             by_rank: BTreeMap::new(),
-            traffic: Traffic::new(world_size),
+            traffic: Traffic::new(most_ranks),
             first_order: Order::default(),
             present_order: Order::default(),
             last_ended: None,
@@ -71,7 +71,7 @@ impl Connections {
             // Dropping a lane closes it.
             world.cluster.send(&mut world.cx, connection.process, ToRank::Close);
             world.cluster.disconnect(connection.process);
-            self.traffic.on_disconnected(rank);
+            self.traffic.on_disconnected(world.cx.now(), rank);
             self.present_order = Order::default();
         }
     }
@@ -84,6 +84,10 @@ impl Connections {
 
     pub fn rank_of(&self, process: ProcessNumber) -> Option<usize> {
         self.by_rank.iter().find(|(_, connection)| connection.process == process).map(|(&rank, _)| rank)
+    }
+
+    pub fn process_of(&self, rank: usize) -> Option<ProcessNumber> {
+        self.by_rank.get(&rank).map(|connection| connection.process)
     }
 
     pub fn last_ended(&self) -> Option<CallId> {
@@ -107,27 +111,45 @@ impl Connections {
         let (id, work) = (request.call, work_of(world, request, &parts[0].payload));
         let ranks: Vec<usize> = parts.iter().map(|part| part.rank).collect();
         world.cx.trace(format_args!("  send {id:?}, {work:?} of object {}, to {ranks:?}", request.object.0));
-        let mut sent = SentCall { number: None, ranks, size: 0, concurrent: None, needs_idle_ranks: false };
+        let mut sent = SentCall {
+            number: None,
+            ranks,
+            size: 0,
+            concurrent: None,
+            needs_idle_ranks: false,
+            last_news: world.cx.now(),
+        };
+        let mut carried = None;
         let mut behaviour = Behaviour { work: millis(30), ..Behaviour::default() };
         match work {
-            Work::Build(number) | Work::Function(number) => {
+            Work::Build(number) | Work::Function(number) | Work::GoBack(number) => {
                 behaviour = self.check_call(world, (number, work), request, parts, &mut sent);
             }
             Work::Rebuild | Work::Restore => behaviour.has_collective = world.cx.one_in(3),
-            Work::Drop => {}
+            Work::Carry => {
+                behaviour.has_collective = world.cx.one_in(3);
+                carried = Some(world.history.on_carried(request.object, id));
+            }
+            Work::Ping | Work::Drop => {}
         }
         let is_concurrent = sent.concurrent.is_some();
         self.traffic.on_sent(&mut world.cx, id, sent);
         for part in parts {
-            let peers = self.peers(world, request.collective_scope, parts, part.rank);
+            let peers = self.peers(world, request, parts, part.rank);
             let Some(connection) = self.by_rank.get_mut(&part.rank) else {
                 violation!(Ends, "{id:?} goes to rank {}, which has no process", part.rank)
             };
+            check_process(world, connection.process, request, work);
             if let Some(reference) = behaviour.reference {
                 connection.lend(reference);
             }
-            let (object, answer, payload) = (request.object, part.answer, part.payload.clone());
-            let request = Request { id, object, work, is_concurrent, answer, payload, behaviour, peers };
+            let (object, world_size, answer) = (request.object, request.world_size, part.answer);
+            let payload = carried.map_or_else(
+                || part.payload.clone(),
+                |taken| world.cx.payloads.make(taken.saved_by(part.rank)),
+            );
+            let request =
+                Request { id, object, work, is_concurrent, answer, payload, world_size, behaviour, peers };
             world.cluster.send(&mut world.cx, connection.process, ToRank::Request(Box::new(request)));
         }
     }
@@ -141,16 +163,29 @@ impl Connections {
         parts: &[Part<Payload>],
         sent: &mut SentCall,
     ) -> Behaviour {
-        let call = world.history.call(number);
-        let spec = call.spec.clone();
-        let mut recipients = spec.routing.recipients(&world.scenario, parts[0].rank);
-        if matches!(work, Work::Build(_)) {
+        let spec = world.history.call(number).spec.clone();
+        let (world_size, suits_any_size) = (request.world_size, spec.routing.suits_any_size(&world.scenario));
+        let fits = world_size == spec.world_size || suits_any_size || matches!(work, Work::Build(_));
+        check!(
+            Resized,
+            fits,
+            "call {number} was cut for {} ranks, and goes to {world_size}",
+            spec.world_size
+        );
+        if let Some(resize) = world.history.resizes.under_way() {
+            resize.on_sent(number, spec.object, world_size, suits_any_size);
+        }
+        let mut recipients = spec.routing.recipients(&world.scenario.resized(world_size), parts[0].rank);
+        if matches!(work, Work::Build(_) | Work::GoBack(_)) {
             recipients = recipients.iter().map(|to| Recipient { piece: 0, answers: false, ..*to }).collect();
         }
+        // What a restore has given each rank is checked once it is confirmed.
+        let arguments = |value: Value| (work != Work::GoBack(number)).then_some(value);
         let expected = recipients
             .iter()
-            .map(|to| (to.rank, Value::Arguments { call: number, piece: to.piece }, to.answers));
-        let is_right = expected.eq(parts.iter().map(|part| (part.rank, part.payload.value, part.answer)));
+            .map(|to| (to.rank, arguments(Value::Arguments { call: number, piece: to.piece }), to.answers));
+        let is_right =
+            expected.eq(parts.iter().map(|part| (part.rank, arguments(part.payload.value), part.answer)));
         check!(RightOutcome, is_right, "call {number} goes out as {parts:?}, not as {recipients:?}");
         sent.number = Some(number);
         if let (Action::InvokeConcurrently(function), Some(limit)) = (&request.action, spec.limit) {
@@ -161,12 +196,16 @@ impl Connections {
             sent.size = spec.size;
         }
         let function = sent.concurrent.map(|(function, _)| function);
-        if !world.scenario.restarts_replicas {
+        let next_process = world.history.next_process();
+        let call = world.history.call(number);
+        call.sent_before = next_process;
+        // A hook's calls go before all others.
+        if !world.scenario.restarts_replicas && !spec.is_from_hook {
             self.present_order.check_next(number, function);
         }
         if call.was_sent() {
             world.cx.count(Section::Reached, "call sent again");
-        } else {
+        } else if !spec.is_from_hook {
             self.first_order.check_next(number, function);
         }
         call.on_sent(recipients);
@@ -176,15 +215,16 @@ impl Connections {
     fn peers(
         &self,
         world: &World<'_>,
-        scope: CollectiveScope,
+        request: &call::Request,
         parts: &[Part<Payload>],
         rank: usize,
     ) -> Vec<ProcessNumber> {
+        let scenario = world.scenario.resized(request.world_size);
         let mut peers = Vec::new();
         for part in parts.iter().filter(|part| part.rank != rank) {
-            let is_peer = match scope {
+            let is_peer = match request.collective_scope {
                 CollectiveScope::All => true,
-                CollectiveScope::Replicas(_) => world.scenario.dp_of(part.rank) == world.scenario.dp_of(rank),
+                CollectiveScope::Replicas(_) => scenario.dp_of(part.rank) == scenario.dp_of(rank),
                 CollectiveScope::Few => false,
             };
             if is_peer && let Some(connection) = self.by_rank.get(&part.rank) {
@@ -209,8 +249,11 @@ impl Connections {
                 }
                 FromRank::Released(id) => connection.release(id),
                 FromRank::Reply(id, event) => {
+                    if matches!(event, RankEvent::Item { .. }) {
+                        self.traffic.on_item(world.cx.now(), id);
+                    }
                     let is_last = matches!(event, RankEvent::Done(_) | RankEvent::Failed(_));
-                    if is_last && self.traffic.on_answered(id, rank) {
+                    if is_last && self.traffic.on_answered(world.cx.now(), id, rank) {
                         self.last_ended = Some(id);
                     }
                     return Some((id, event));
@@ -232,7 +275,13 @@ impl Connections {
 fn work_of(world: &mut World<'_>, request: &call::Request, payload: &Payload) -> Work {
     match (&request.action, payload.value) {
         (Action::Destroy, _) => Work::Drop,
-        (Action::Invoke(RESTORE), _) => Work::Restore,
+        (Action::Ping, _) => Work::Ping,
+        (Action::Invoke(SNAPSHOT), Value::Empty) => Work::Carry,
+        (Action::Invoke(RESTORE) | Action::Load, Value::State(state)) => {
+            let is_loaded = matches!(request.action, Action::Load);
+            check!(Restored, state.is_stored == is_loaded, "{state:?} goes out with {:?}", request.action);
+            payload.restore.map_or(Work::Restore, Work::GoBack)
+        }
         (Action::Create { schema, .. }, Value::Arguments { call, .. }) => {
             let started = world.history.language_started;
             check!(
@@ -247,5 +296,30 @@ fn work_of(world: &mut World<'_>, request: &call::Request, payload: &Payload) ->
         }
         (_, Value::Arguments { call, .. }) => Work::Function(call),
         _ => violation!(RightOutcome, "{:?} goes out without its arguments", request.call),
+    }
+}
+
+/// Whether this process may get this call now.
+fn check_process(world: &mut World<'_>, process: ProcessNumber, request: &call::Request, work: Work) {
+    let (history, id, world_size) = (&mut world.history, request.call, request.world_size);
+    let may_have_been_resized = world.scenario.restarts_replicas && world.scenario.is_dp_outermost();
+    let is_its_own = history.process(process).world_size == world_size;
+    // A replica's restart may outlast a resize.
+    let is_of_its_start = is_its_own && matches!(work, Work::Rebuild | Work::Restore);
+    let fits =
+        is_of_its_start || (history.resizes.allows(world_size) && (may_have_been_resized || is_its_own));
+    check!(Resized, fits, "{id:?} is for {world_size} ranks, and goes to process {process}");
+    match work {
+        Work::Rebuild if history.object(request.object).has_hook => {
+            history.process(process).awaited_hooks.push(request.object);
+        }
+        Work::Rebuild | Work::Restore | Work::Drop => {}
+        Work::Function(number) if history.call(number).spec.is_from_hook => {}
+        Work::Build(_) | Work::Function(_) | Work::GoBack(_) | Work::Carry | Work::Ping => {
+            for object in history.process(process).awaited_hooks.clone() {
+                let is_moot = history.object(object).is_stopped();
+                check!(HooksFirst, is_moot, "{id:?} goes to process {process} before the hook of {object:?}");
+            }
+        }
     }
 }

@@ -19,6 +19,9 @@ pub(super) enum StartStage {
 pub(super) struct Start {
     pub id: StartId,
     pub replica: Option<usize>,
+    pub world_size: usize,
+    /// Whether its processes are to get the states of a resize.
+    pub inherits: bool,
     pub stage: StartStage,
 }
 
@@ -43,8 +46,8 @@ pub(super) struct Launches {
 }
 
 impl Launches {
-    pub fn add_start(&mut self, id: StartId, replica: Option<usize>) -> StartNumber {
-        self.starts.push(Start { id, replica, stage: StartStage::FindingNodes });
+    pub fn add_start(&mut self, start: Start) -> StartNumber {
+        self.starts.push(start);
         self.starts.len() - 1
     }
 

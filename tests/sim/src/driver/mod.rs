@@ -1,13 +1,21 @@
 //! The driver's process around the real [`GroupState`](rankwise_core::group::GroupState).
 
+mod behaviours;
 mod callers;
+mod checkpoints;
 mod connections;
+mod hangs;
+mod hooks;
 mod launches;
+mod news;
+mod program;
+mod resizer;
 mod shell;
+mod snapshots;
 mod supervisor;
 mod workload;
 mod world;
 
+pub use self::program::schedule_program;
 pub use self::shell::Driver;
-pub use self::workload::schedule_program;
 pub use self::world::World;

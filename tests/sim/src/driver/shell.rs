@@ -1,5 +1,6 @@
 //! Passes events to the real group, and its actions to the parts that carry them out.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use rankwise_core::group::{CallAction, GroupEvent, ProcessAction, RankEvent};
@@ -7,16 +8,25 @@ use rankwise_proto::error::Report;
 use rankwise_proto::messages::call::Signal;
 use rankwise_proto::resources::Placed;
 
-use super::callers::{CODEC, Callers, Group};
+use super::callers::{Callers, Ended, Group, Purpose};
+use super::checkpoints::Checkpoints;
 use super::connections::Connections;
+use super::hangs::HangTracer;
+use super::hooks::Hooks;
 use super::launches::{Launched, StartStage};
-use super::supervisor::{News, Supervisor, loss_of};
+use super::news::{News, loss_of, put_into_words};
+use super::program::disturb;
+use super::resizer::Resizer;
+use super::supervisor::Supervisor;
 use super::workload::Program;
 use super::world::World;
 use crate::check::check;
-use crate::context::{millis, time_of};
-use crate::event::{Event, SupervisorEvent, UserEvent};
+use crate::context::time_of;
+use crate::event::{Operation, SupervisorEvent, UserEvent};
+use crate::records::Step;
 use crate::scenario::Scenario;
+use crate::states::CODEC;
+use crate::tally::Section;
 use crate::wire::{Payload, ProcessNumber};
 
 pub struct Driver {
@@ -24,6 +34,12 @@ pub struct Driver {
     callers: Callers,
     connections: Connections,
     supervisor: Supervisor,
+    checkpoints: Checkpoints,
+    resizer: Resizer,
+    /// Those that wait for the one under way.
+    operations: VecDeque<Operation>,
+    hooks: Hooks,
+    hangs: HangTracer,
 }
 
 impl Driver {
@@ -31,8 +47,13 @@ impl Driver {
         Self {
             group: Group::new(scenario.settings(), CODEC),
             callers: Callers::default(),
-            connections: Connections::new(scenario.world_size()),
+            connections: Connections::new(scenario.most_ranks()),
             supervisor: Supervisor::default(),
+            checkpoints: Checkpoints::default(),
+            resizer: Resizer::Idle,
+            operations: VecDeque::new(),
+            hooks: Hooks::default(),
+            hangs: HangTracer::default(),
         }
     }
 
@@ -46,8 +67,46 @@ impl Driver {
     }
 
     pub fn on_user(&mut self, world: &mut World<'_>, event: UserEvent) {
-        Program { world, group: &mut self.group, callers: &mut self.callers }.handle(event);
+        let (next_call, was_free) = (world.history.next_call(), self.must_serve_at_once(world));
+        let mut program = Program { world, group: &mut self.group, callers: &mut self.callers };
+        match event {
+            UserEvent::Begin(operation) => self.operations.push_back(operation),
+            UserEvent::Committed => self.checkpoints.go_on(&mut program),
+            UserEvent::ContinueHook(object) => self.hooks.go_on(&mut program, object),
+            _ => program.handle(event),
+        }
         self.settle(world);
+        if was_free
+            && next_call < world.history.next_call()
+            && self.callers.is_awaited(&self.group, next_call)
+        {
+            let call = world.history.call(next_call);
+            if call.spec.routing.is_free_to_choose() {
+                check!(Resized, call.was_sent(), "call {next_call} waits for a resize");
+                world.cx.count(Section::Reached, "served during a resize");
+            }
+        }
+    }
+
+    /// Whether replicas are being added or stopped, and nothing else is in the way of a call that any replica may take.
+    fn must_serve_at_once(&self, world: &mut World<'_>) -> bool {
+        let Some(resize) = world.history.resizes.under_way() else { return false };
+        matches!(resize.step, Step::AddedReplicas | Step::RemovedReplicas)
+            && !resize.is_troubled
+            && self.callers.oldest().is_none()
+            && (0..resize.from.min(resize.to)).all(|rank| self.connections.traffic.is_idle(rank))
+    }
+
+    pub fn on_resized(&mut self, world: &mut World<'_>, answer: Result<Vec<Placed>, Box<Report>>) {
+        if let Ok(groups) = &answer {
+            self.supervisor.on_placed(&groups[0]);
+        }
+        self.resizer.on_answer(world, &mut self.group, answer.is_ok());
+        self.settle(world);
+    }
+
+    pub fn forget_files(&mut self) {
+        self.checkpoints.forget_files();
     }
 
     pub fn on_replies(&mut self, world: &mut World<'_>, process: ProcessNumber) {
@@ -81,14 +140,54 @@ impl Driver {
 
     fn settle(&mut self, world: &mut World<'_>) {
         self.carry_out(world);
-        while let Some(news) = self.supervisor.next_news() {
-            self.tell(world, news);
+        loop {
+            if let Some(news) = self.supervisor.next_news() {
+                self.tell(world, news);
+            } else if let Some(ran) = self.hooks.next_ended() {
+                self.tell(world, News::HooksRan(ran));
+            } else if let Some(ended) = self.callers.next_ended() {
+                self.on_call_ended(world, ended);
+            } else if self.resizer == Resizer::Idle
+                && !self.checkpoints.is_busy()
+                && let Some(operation) = self.operations.pop_front()
+            {
+                self.begin(world, operation);
+            } else {
+                break;
+            }
         }
         self.callers.check_sleepers(&self.group);
     }
 
+    fn on_call_ended(&mut self, world: &mut World<'_>, Ended { number, purpose, completed }: Ended) {
+        if matches!(purpose, Purpose::Save | Purpose::Restore) {
+            let mut program = Program { world, group: &mut self.group, callers: &mut self.callers };
+            self.checkpoints.on_call_ended(&mut program, number, completed);
+            self.carry_out(world);
+        } else {
+            let object = world.history.call(number).spec.object;
+            self.hooks.on_call_ended(&mut world.cx, object, number, completed.is_some());
+        }
+    }
+
+    fn begin(&mut self, world: &mut World<'_>, operation: Operation) {
+        world.cx.trace(format_args!("  {operation:?} begins"));
+        disturb(&mut world.cx, &world.scenario, true);
+        let mut program = Program { world, group: &mut self.group, callers: &mut self.callers };
+        match operation {
+            Operation::Checkpoint => self.checkpoints.checkpoint(&mut program),
+            Operation::Resume => self.checkpoints.resume(&mut program),
+            Operation::Restore => {
+                let object = program.draw_object();
+                self.checkpoints.restore(&mut program, object);
+            }
+            Operation::Resize => self.resizer.begin(world, &mut self.group, &self.supervisor.lost_nodes),
+        }
+        self.carry_out(world);
+    }
+
     fn tell(&mut self, world: &mut World<'_>, news: News) {
-        for rank in 0..world.scenario.world_size() {
+        for rank in 0..world.scenario.most_ranks() {
             self.read_replies(world, rank);
         }
         if let News::Launched(number) = news {
@@ -108,7 +207,7 @@ impl Driver {
                 }
             }
         }
-        let event = self.supervisor.put_into_words(world, news);
+        let event = put_into_words(&mut self.supervisor.launches, world, news);
         match &event {
             GroupEvent::Lost { start, cause, .. } => {
                 world.cx.trace(format_args!("  lost in {start:?}: {cause}"))
@@ -143,16 +242,29 @@ impl Driver {
         }
         while let Some(action) = self.group.next_process_action() {
             world.cx.trace(format_args!("  {action:?}"));
-            if let ProcessAction::StopEnded(_) = action {
-                self.callers.on_stop_ended();
+            match &action {
+                ProcessAction::StopEnded(_) => self.callers.on_stop_ended(),
+                ProcessAction::RunHooks { start, objects } => {
+                    self.hooks.run(&mut world.cx, *start, objects.clone())
+                }
+                ProcessAction::TraceHang { call, cause } => {
+                    self.hangs.trace(world, &self.connections, *call, cause.clone())
+                }
+                ProcessAction::ResizeEnded(result) => {
+                    self.resizer.on_ended(world, &self.group, result.clone(), &self.supervisor.lost_nodes)
+                }
+                _ => {}
             }
-            // Starts and stops are short, and faults at random times would seldom fall into them.
             let is_a_change = matches!(
                 action,
-                ProcessAction::Start { .. } | ProcessAction::Stop { .. } | ProcessAction::StopReplica { .. }
+                ProcessAction::Start { .. }
+                    | ProcessAction::Stop { .. }
+                    | ProcessAction::StopReplica { .. }
+                    | ProcessAction::RunHooks { .. }
+                    | ProcessAction::PauseCutting
             );
-            if is_a_change && world.cx.one_in(3) {
-                world.cx.within(millis(150), Event::Fault);
+            if is_a_change {
+                disturb(&mut world.cx, &world.scenario, self.resizer != Resizer::Idle);
             }
             self.supervisor.carry_out(world, action);
         }
@@ -165,6 +277,9 @@ impl Driver {
     /// When nothing more is going to happen.
     pub fn check_idle(&self, world: &World<'_>) {
         self.callers.check_none_waits();
+        world.history.resizes.check_idle();
+        let (world_size, places) = (world.history.resizes.world_size(), self.supervisor.placement.len());
+        check!(Devices, places == world_size, "{world_size} ranks hold {places} devices");
         self.connections.check_idle();
         check!(NoLeak, self.group.usage() == (0, 0), "calls and bytes are left: {:?}", self.group.usage());
         for (rank, backlog) in self.group.backlogs(world.cx.instant()).iter().enumerate() {
@@ -172,7 +287,7 @@ impl Driver {
         }
         let (live, running) =
             (world.history.objects_where(|object| object.is_live()), world.cluster.running());
-        let needed = if live.is_empty() { 0 } else { world.scenario.world_size() };
+        let needed = if live.is_empty() { 0 } else { world_size };
         check!(NoProcessLeft, running.len() <= needed, "{running:?} run with no object to keep");
         check!(Budget, running.len() >= needed, "only {running:?} run, though {live:?} are live");
         for process in running {

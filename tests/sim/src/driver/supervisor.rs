@@ -3,43 +3,32 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use rankwise_core::group::{GroupEvent, ProcessAction, Reach, StartId};
-use rankwise_proto::error::{ErrorKind, RankLocation, Report};
+use rankwise_core::group::{GroupEvent, ProcessAction, StartId};
+use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::NodeId;
 use rankwise_proto::messages::head::Want;
 use rankwise_proto::messages::worker::StopMode;
 use rankwise_proto::resources::Placed;
 
-use super::launches::{Launched, Launches, StartStage};
+use super::launches::{Launched, Launches, Start, StartStage};
+use super::news::{News, loss_of};
 use super::world::World;
 use crate::check::check;
 use crate::context::millis;
 use crate::event::{Ending, Event, StartNumber, SupervisorEvent};
-use crate::records::LossRecord;
 use crate::scenario::{GROUP, JOB};
 use crate::tally::Section;
 use crate::wire::{ProcessNumber, ToRank};
 
 const LAUNCH_TIME: Duration = millis(150);
 
-/// What the group is to be told. It is put into words only then, because what it is told first can make it stale.
-#[allow(clippy::large_enum_variant)]
-pub(super) enum News {
-    Launched(StartNumber),
-    Lost { process: ProcessNumber, cause: Box<Report>, is_real: bool },
-    NodeLost { process: ProcessNumber, cause: Box<Report> },
-    Signalled(ProcessNumber),
-    Unplaceable(StartNumber, Box<Report>),
-    Plain(GroupEvent),
-}
-
 #[derive(Default)]
 pub(super) struct Supervisor {
     pub launches: Launches,
     news: VecDeque<News>,
     /// The node of each rank.
-    placement: Vec<NodeId>,
-    lost_nodes: Vec<NodeId>,
+    pub placement: Vec<NodeId>,
+    pub lost_nodes: Vec<NodeId>,
     /// While a move is asked for, how many nodes were known to be lost when it was.
     moving: Option<usize>,
     stopping_replicas: Vec<(StartId, usize)>,
@@ -48,21 +37,23 @@ pub(super) struct Supervisor {
     is_hurried: bool,
 }
 
-pub(super) fn loss_of(rank: usize, message: &str) -> Box<Report> {
-    Box::new(Report::new(ErrorKind::WorkerLost, message).in_group(GROUP).on_rank(rank))
-}
-
 /// What the group asks for.
 impl Supervisor {
     pub fn carry_out(&mut self, world: &mut World<'_>, action: ProcessAction) {
         match action {
-            ProcessAction::Start { start, replica, restart_count, language, .. } => {
-                world.history.on_start(restart_count);
+            ProcessAction::Start { start, replica, restart_count, language, world_size } => {
+                let inherits = world.history.on_start(replica, world_size, restart_count);
                 world.history.language_started = language;
-                if restart_count > 0 {
+                if restart_count > 0 && !(inherits && replica.is_some()) {
                     world.cx.count(Section::Restart, if replica.is_some() { "replica" } else { "group" });
                 }
-                let number = self.launches.add_start(start, replica);
+                let number = self.launches.add_start(Start {
+                    id: start,
+                    replica,
+                    world_size,
+                    inherits,
+                    stage: StartStage::FindingNodes,
+                });
                 self.find_nodes(world, number);
             }
             ProcessAction::Explain { start, replica, cause } => {
@@ -87,10 +78,13 @@ impl Supervisor {
                 }
             }
             ProcessAction::WarnOfWait(_) => {}
+            ProcessAction::PauseCutting => {
+                world.cx.within(millis(50), Event::Supervisor(SupervisorEvent::CuttingPaused))
+            }
+            // The shell has passed these to those whom they concern.
             ProcessAction::RunHooks { .. }
             | ProcessAction::TraceHang { .. }
-            | ProcessAction::PauseCutting
-            | ProcessAction::ResizeEnded(_) => unreachable!("no episode asks for this"),
+            | ProcessAction::ResizeEnded(_) => {}
             ProcessAction::StopEnded(result) => {
                 world.history.on_stop_ended();
                 let running = world.cluster.running();
@@ -104,7 +98,9 @@ impl Supervisor {
     }
 
     fn find_nodes(&mut self, world: &mut World<'_>, start: StartNumber) {
-        let (scenario, replica) = (world.scenario, self.launches.start(start).replica);
+        let Start { replica, world_size, inherits, .. } = self.launches.start(start);
+        let scenario = world.scenario.resized(world_size);
+        check!(Devices, world_size <= self.placement.len(), "{world_size} ranks start on fewer devices");
         let mut ranks: Vec<usize> = (0..scenario.world_size()).collect();
         ranks.retain(|&rank| replica.is_none_or(|replica| scenario.replica_of(rank) == replica));
         if let Some(&rank) = ranks.iter().find(|&&rank| self.lost_nodes.contains(&self.placement[rank])) {
@@ -127,6 +123,7 @@ impl Supervisor {
             }
             let (node, replica) = (self.placement[rank], scenario.replica_of(rank));
             let process = world.cluster.start(rank, node);
+            world.history.add_process(rank, world_size, inherits);
             world.cx.trace(format_args!("  rank {rank} is process {process}, on node {}", node.0));
             let launched =
                 Launched { process, start, rank, replica, node, is_abandoned: false, is_gone: false };
@@ -155,17 +152,21 @@ impl Supervisor {
                 world.cluster.send(&mut world.cx, launched.process, ToRank::Close);
             }
         }
-        world.history.on_stop(&stopped);
+        world.history.on_stop(&stopped, replica, mode);
         world.cx.within(millis(5), Event::Supervisor(SupervisorEvent::CheckStops));
     }
 }
 
 /// What the head and the agents say.
 impl Supervisor {
+    pub fn on_placed(&mut self, group: &Placed) {
+        self.placement = group.placements.iter().map(|placement| placement.node).collect();
+    }
+
     pub fn on_answer(&mut self, world: &mut World<'_>, answer: Result<Vec<Placed>, Box<Report>>) {
         let is_news_since = self.moving.take().is_some_and(|known| known < self.lost_nodes.len());
         if let Ok(groups) = &answer {
-            self.placement = groups[0].placements.iter().map(|placement| placement.node).collect();
+            self.on_placed(&groups[0]);
         }
         for start in self.launches.starts_at(StartStage::FindingNodes) {
             match &answer {
@@ -217,6 +218,10 @@ impl Supervisor {
                     world.cluster.has_failed_a_rebuild(process) || !world.cluster.is_running(process);
                 self.report_loss(process, cause, is_real);
             }
+            SupervisorEvent::HangTraced { call, process, cause } => {
+                self.news.push_back(News::Hung { call, process, cause })
+            }
+            SupervisorEvent::CuttingPaused => self.news.push_back(News::Plain(GroupEvent::CuttingPaused)),
             SupervisorEvent::CheckStops => {}
             SupervisorEvent::Hurry => {
                 self.is_hurried |= self.stopping.is_some();
@@ -263,69 +268,10 @@ impl Supervisor {
     }
 }
 
-/// What the group is told.
+/// For the shell.
 impl Supervisor {
     pub fn next_news(&mut self) -> Option<News> {
         self.news.pop_front()
-    }
-
-    pub fn put_into_words(&mut self, world: &mut World<'_>, news: News) -> GroupEvent {
-        match news {
-            News::Launched(number) => {
-                let mut locations = Vec::new();
-                let mut is_remote = false;
-                for launched in self.launches.processes_where(|launched| launched.start == number) {
-                    let (node, pid) = (format!("n{}", launched.node.0), Some(launched.process as u32));
-                    locations.push((launched.rank, RankLocation { node, pid, log: None }));
-                    is_remote |= !world.cluster.is_local(launched.process);
-                }
-                GroupEvent::Started { start: self.launches.start(number).id, locations, is_remote }
-            }
-            News::Lost { process, cause, is_real } => {
-                let Launched { start, replica, is_abandoned, .. } = self.launches.process(process);
-                let record =
-                    LossRecord { is_real: is_real && !is_abandoned, allows_restart: true, node: None };
-                let cause = world.history.add_loss(*cause, record);
-                GroupEvent::Lost { start: self.launches.start(start).id, replica, cause, reach: Reach::Rank }
-            }
-            News::NodeLost { process, cause } => {
-                let (start, replica, cause, reach) = self.fault_of_node(world, process, *cause);
-                GroupEvent::Lost { start, replica, cause, reach }
-            }
-            News::Signalled(process) => {
-                let cause = loss_of(self.launches.process(process).rank, "got a signal");
-                let (start, replica, cause, reach) = self.fault_of_node(world, process, *cause);
-                GroupEvent::Signalled { start, replica, cause, reach }
-            }
-            News::Unplaceable(number, cause) => {
-                let start = self.launches.start(number);
-                let record = LossRecord {
-                    is_real: start.stage == StartStage::FindingNodes,
-                    allows_restart: false,
-                    node: None,
-                };
-                GroupEvent::Unplaceable { start: start.id, cause: world.history.add_loss(*cause, record) }
-            }
-            News::Plain(event) => {
-                if matches!(event, GroupEvent::Stopped(_)) {
-                    for launched in self.launches.processes_where(|launched| !launched.is_abandoned) {
-                        self.launches.abandon(launched.process);
-                    }
-                }
-                event
-            }
-        }
-    }
-
-    fn fault_of_node(
-        &self,
-        world: &mut World<'_>,
-        process: ProcessNumber,
-        cause: Report,
-    ) -> (StartId, usize, Report, Reach) {
-        let Launched { start, replica, is_abandoned, node, .. } = self.launches.process(process);
-        let record = LossRecord { is_real: !is_abandoned, allows_restart: true, node: Some((node, start)) };
-        (self.launches.start(start).id, replica, world.history.add_loss(cause, record), Reach::Node(node))
     }
 
     /// What the group is doing, as far as its processes show.

@@ -1,16 +1,17 @@
-//! The user's program: which calls it makes, and what the workers' code does with each.
+//! The user's program: which calls it makes.
 
 use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use rankwise_core::group::{Blueprint, CallKey, Deadline, StopReason, WINDOW, snapshot_call};
+use rankwise_core::group::{Blueprint, CallKey, Deadline, StopReason, Submission, WINDOW, snapshot_call};
 use rankwise_core::plan::{CallPlan, Division};
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::ids::{FunctionId, MAX_IN_FLIGHT, ObjectId, RemoteId};
-use rankwise_proto::messages::call::STREAM_WINDOW;
-use rankwise_proto::schema::{FunctionSchema, Language, WorkerSchema};
+use rankwise_proto::schema::{FunctionSchema, Language, Targets, WorkerSchema};
+use rankwise_proto::state::StateLayout;
 
+use super::behaviours::{draw_behaviour, draw_stream};
 use super::callers::{Callers, Group, Purpose};
 use super::world::World;
 use crate::check::check;
@@ -18,44 +19,16 @@ use crate::context::{Context, millis};
 use crate::event::{Event, SupervisorEvent, UserEvent};
 use crate::functions::{self, FIRST_CALLABLE, Routing};
 use crate::records::CallSpec;
-use crate::scenario::Scenario;
 use crate::tally::Section;
-use crate::wire::{Behaviour, CallNumber, Value};
+use crate::wire::{Behaviour, CallNumber, Payload, Value};
 
-static SCHEMA: LazyLock<Arc<WorkerSchema>> = LazyLock::new(|| Arc::new(functions::schema()));
-static PYTHON_SCHEMA: LazyLock<Arc<WorkerSchema>> =
-    LazyLock::new(|| Arc::new(WorkerSchema { language: Language::Python, ..functions::schema() }));
+/// For its functions, which all workers share.
+static SCHEMA: LazyLock<WorkerSchema> = LazyLock::new(|| functions::schema(Language::Rust, None));
 
 /// Steady traffic is so many concurrent calls, each made before the one before it has ended.
 const TRAFFIC_CALLS: usize = 300;
 /// An exclusive call amid them may be passed by this many, where nothing else is in its way.
 const MOST_PASSES: usize = 100;
-
-pub fn schedule_program(cx: &mut Context<'_>, scenario: &Scenario) {
-    let mut events = vec![UserEvent::Snapshot; cx.below(4)];
-    for _ in 0..cx.below(3) {
-        events.extend([UserEvent::Spawn, UserEvent::StopAny]);
-    }
-    events.extend(vec![UserEvent::Spawn; cx.below(2)]);
-    events.extend(cx.one_in(4).then_some(UserEvent::StopAny));
-    events.extend(cx.one_in(6).then_some(UserEvent::Close));
-    events.extend(cx.one_in(500).then_some(UserEvent::Flood));
-    events.extend(cx.one_in(60).then_some(UserEvent::BeginTraffic));
-    events.extend(vec![UserEvent::Call; 1 + cx.below(5)]);
-    cx.after(Duration::ZERO, Event::User(UserEvent::Spawn));
-    // Starvation can be told from other waits only when all else is over.
-    if cx.one_in(60) {
-        cx.after(scenario.duration + millis(120_000), Event::User(UserEvent::BeginTraffic));
-    }
-    for event in events {
-        // Calls come in bursts around each of these, so that there is a queue for it to meet.
-        let start = cx.up_to(scenario.duration);
-        for event in [event].into_iter().chain(vec![UserEvent::Call; cx.below(5)]) {
-            let delay = start + cx.up_to(millis(20));
-            cx.after(delay, Event::User(event));
-        }
-    }
-}
 
 /// The user's hold on the group, for one event.
 pub(super) struct Program<'a, 'b> {
@@ -72,7 +45,7 @@ impl Program<'_, '_> {
             }
             UserEvent::Call => {
                 let (object, function) = (self.draw_object(), self.draw_function());
-                self.call(object, function);
+                self.call(object, function, false);
             }
             UserEvent::Flood => self.flood(),
             UserEvent::Traffic { object, exclusive, left, losses } => {
@@ -83,7 +56,19 @@ impl Program<'_, '_> {
                 self.world.cx.count(Section::Call, "traffic");
                 self.traffic(object, None, TRAFFIC_CALLS, self.world.history.losses_so_far())
             }
-            UserEvent::Snapshot => self.snapshot(),
+            UserEvent::Snapshot => {
+                let object = self.draw_object();
+                self.snapshot(object, Purpose::Snapshot);
+            }
+            UserEvent::Restart => {
+                let built =
+                    self.world.history.objects_where(|object| object.is_built() && !object.is_stopped());
+                if let Some(object) = self.world.cx.pick_if_any(&built) {
+                    self.restart(object);
+                }
+            }
+            // The shell has passed these to those whom they concern.
+            UserEvent::Begin(_) | UserEvent::Committed | UserEvent::ContinueHook(_) => {}
             UserEvent::StopAny => {
                 let object = self.draw_object();
                 self.stop(object);
@@ -105,7 +90,7 @@ impl Program<'_, '_> {
     }
 
     /// Seldom one that is gone. It may still be being built, as it is for a free function.
-    fn draw_object(&mut self) -> ObjectId {
+    pub fn draw_object(&mut self) -> ObjectId {
         let World { cx, history, .. } = self.world;
         let usable = history.objects_where(|object| !object.is_stopped() && !object.is_given_up());
         if usable.is_empty() && cx.one_in(2) {
@@ -127,14 +112,7 @@ impl Program<'_, '_> {
     }
 
     fn draw_behaviour(&mut self) -> Behaviour {
-        let World { cx, scenario, .. } = self.world;
-        Behaviour {
-            work: millis(cx.pick(&[1, 1, 20, 20, 20, 100, 100, 2000])),
-            has_collective: cx.one_in(3),
-            skips_collective: cx.one_in(10).then(|| cx.below(scenario.world_size())),
-            fails: cx.one_in(10).then(|| (cx.below(scenario.world_size()), 0)),
-            ..Behaviour::default()
-        }
+        draw_behaviour(&mut self.world.cx, self.group.world_size())
     }
 
     fn draw_size(&mut self) -> u64 {
@@ -145,32 +123,59 @@ impl Program<'_, '_> {
     fn plain_spec(&self, object: ObjectId, behaviour: Behaviour) -> CallSpec {
         let number = self.world.history.next_call();
         let (routing, chunks) = (Routing::ALL, number..number + 1);
-        CallSpec { object, routing, retry: false, limit: None, size: 0, deadline: None, behaviour, chunks }
+        CallSpec {
+            object,
+            routing,
+            world_size: self.group.world_size(),
+            is_from_hook: false,
+            retry: false,
+            limit: None,
+            size: 0,
+            deadline: None,
+            behaviour,
+            chunks,
+        }
     }
 
     fn wait(&mut self, number: CallNumber, key: CallKey, purpose: Purpose) {
         let cx = &mut self.world.cx;
-        let pace = millis(cx.pick(&[0, 1, 1, 30, 500]));
+        // A loss must be able to come between the end of a restore and its confirmation.
+        let paces: &[u64] = if purpose == Purpose::Restore { &[1, 2000] } else { &[0, 1, 1, 30, 500] };
+        let pace = millis(cx.pick(paces));
         self.callers.add(cx, number, key, purpose, pace);
-        if cx.one_in(16) {
+        if !matches!(purpose, Purpose::Save | Purpose::Restore) && cx.one_in(16) {
             cx.within(millis(500), Event::User(UserEvent::Abandon(number)));
         }
     }
 
     fn spawn(&mut self) -> ObjectId {
+        let usual = Some(self.world.scenario.state_layout);
+        let any = [
+            None,
+            None,
+            Some(StateLayout::PerRank),
+            Some(StateLayout::Replicated),
+            Some(StateLayout::Sharded),
+        ];
+        let layout = if self.world.cx.one_in(4) { self.world.cx.pick(&any) } else { usual };
         let (object, size, behaviour) =
-            (self.world.history.add_object(), self.draw_size(), self.draw_behaviour());
+            (self.world.history.add_object(layout), self.draw_size(), self.draw_behaviour());
         let number = self.world.history.add_call(CallSpec { size, ..self.plain_spec(object, behaviour) });
         let cx = &mut self.world.cx;
         cx.count(Section::Call, "spawn");
         cx.trace(format_args!("  call {number} spawns object {}", object.0));
         let arguments = cx.payloads.make(Value::Arguments { call: number, piece: 0 });
         let is_python = cx.one_in(8);
-        let schema = if is_python { PYTHON_SCHEMA.clone() } else { SCHEMA.clone() };
+        let schema =
+            Arc::new(functions::schema(if is_python { Language::Python } else { Language::Rust }, layout));
         let key =
             self.group.spawn(cx.instant(), object, Blueprint { schema, roles: Vec::new(), arguments, size });
         let record = self.world.history.object(object);
         record.is_python = is_python;
+        if self.world.scenario.has_hooks && !self.world.cx.one_in(4) {
+            record.has_hook = true;
+            self.group.add_hook(object);
+        }
         if record.is_stopped() || self.group.call(key).is_awaited() {
             self.wait(number, key, Purpose::Spawn);
         } else {
@@ -182,7 +187,7 @@ impl Program<'_, '_> {
     fn check_refusal(&mut self, object: ObjectId, key: CallKey, is_python: bool) {
         let World { cx, history, .. } = self.world;
         cx.count(Section::Call, "spawn refused");
-        history.object(object).on_stopped();
+        history.on_stopped(object);
         let kind = self.group.take_outcome(key).and_then(Result::err).map(|report| report.kind);
         let others = history.objects_where(|other| !other.is_stopped() && other.is_python != is_python);
         check!(
@@ -194,7 +199,7 @@ impl Program<'_, '_> {
 
     fn stop(&mut self, object: ObjectId) {
         self.world.cx.count(Section::Call, "stop");
-        self.world.history.object(object).on_stopped();
+        self.world.history.on_stopped(object);
         if let Some(key) = self.group.destroy(object) {
             let number = self.world.history.add_call(self.plain_spec(object, Behaviour::default()));
             self.world.cx.trace(format_args!("  call {number} drops object {}", object.0));
@@ -207,20 +212,61 @@ impl Program<'_, '_> {
         }
     }
 
-    fn snapshot(&mut self) {
-        let (object, behaviour) = (self.draw_object(), self.draw_behaviour());
-        let number = self.world.history.add_call(self.plain_spec(object, behaviour));
-        let World { cx, scenario, .. } = self.world;
+    /// Does nothing for an object that has no `#[snapshot]`.
+    pub fn snapshot(&mut self, object: ObjectId, purpose: Purpose) {
+        let layout = self.world.history.object(object).layout;
+        let (schema, prefix) =
+            (functions::schema(Language::Rust, layout), (purpose == Purpose::Save).then(Default::default));
+        let Some(mut submission) = snapshot_call(object, &schema, self.group.world_size(), prefix) else {
+            return;
+        };
+        let behaviour = self.draw_behaviour();
+        let mut spec = self.plain_spec(object, behaviour);
+        if layout == Some(StateLayout::Replicated) {
+            spec.routing.targets = Targets::FirstAnswers;
+        }
+        let (number, cx) = (self.world.history.add_call(spec), &mut self.world.cx);
         cx.count(Section::Call, "snapshot");
         cx.trace(format_args!("  call {number} takes a snapshot of object {}", object.0));
-        let mut submission =
-            snapshot_call(object, &SCHEMA, scenario.world_size(), None).expect("the worker has one");
         // A real snapshot has no arguments. These only tell the ranks which call it is.
         for part in &mut submission.parts {
             part.payload = cx.payloads.make(Value::Arguments { call: number, piece: part.rank });
         }
         let key = self.group.submit(submission);
-        self.wait(number, key, Purpose::Snapshot);
+        self.wait(number, key, purpose);
+    }
+
+    pub fn submit_restore(&mut self, mut call: Submission<Payload>) {
+        let behaviour = self.draw_behaviour();
+        let number =
+            self.world.history.add_call(CallSpec { retry: true, ..self.plain_spec(call.object, behaviour) });
+        self.world.cx.trace(format_args!("  call {number} restores object {}", call.object.0));
+        for part in &mut call.parts {
+            part.payload.restore = Some(number);
+        }
+        let key = self.group.submit(call);
+        self.wait(number, key, Purpose::Restore);
+    }
+
+    pub fn restart(&mut self, object: ObjectId) {
+        let spec = CallSpec { retry: true, ..self.plain_spec(object, Behaviour::default()) };
+        let World { cx, history, .. } = self.world;
+        let number = history.add_call(spec);
+        cx.count(Section::Call, "restart");
+        cx.trace(format_args!("  call {number} restarts object {}", object.0));
+        let key = self.group.restart(cx.instant(), object);
+        let (is_python, is_given_up) =
+            (history.object(object).is_python, history.object(object).is_given_up());
+        if self.group.call(key).is_awaited() {
+            if is_given_up {
+                cx.count(Section::Reached, "revival");
+            }
+            history.on_restart_requested(object);
+        } else {
+            let others = history.objects_where(|other| !other.is_stopped() && other.is_python != is_python);
+            check!(Budget, is_given_up && !others.is_empty(), "the restart of {object:?} is refused");
+        }
+        self.wait(number, key, Purpose::Restart);
     }
 
     fn flood(&mut self) {
@@ -261,11 +307,19 @@ impl Program<'_, '_> {
         }
     }
 
-    fn call(&mut self, object: ObjectId, function: usize) {
+    /// Gives the number of its first chunk.
+    pub fn call_from_hook(&mut self, object: ObjectId) -> CallNumber {
+        self.world.cx.count(Section::Call, "from a hook");
+        let (number, function) = (self.world.history.next_call(), self.draw_function());
+        self.call(object, function, true);
+        number
+    }
+
+    fn call(&mut self, object: ObjectId, function: usize, is_from_hook: bool) {
         let schema = &SCHEMA.functions[function];
         let (mut behaviour, size) = (self.draw_behaviour(), self.draw_size());
-        let World { cx, scenario, .. } = self.world;
-        let on_rank = cx.one_in(6).then(|| cx.below(scenario.world_size()));
+        let cx = &mut self.world.cx;
+        let on_rank = cx.one_in(6).then(|| cx.below(self.group.world_size()));
         let timeout = cx.one_in(5).then(|| cx.delay(millis(3000)));
         behaviour.reference = cx.one_in(5).then(|| RemoteId(0, cx.below(2) as u64));
         if schema.is_stream {
@@ -287,7 +341,7 @@ impl Program<'_, '_> {
         };
         self.submit(
             function,
-            CallSpec { routing, size, deadline, ..self.plain_spec(object, behaviour) },
+            CallSpec { routing, size, deadline, is_from_hook, ..self.plain_spec(object, behaviour) },
             items,
             timeout,
         );
@@ -296,7 +350,7 @@ impl Program<'_, '_> {
     fn submit(&mut self, function: usize, mut spec: CallSpec, items: usize, timeout: Option<Duration>) {
         let World { cx, scenario, history, .. } = self.world;
         let (id, schema) = (FunctionId(function as u16), &SCHEMA.functions[function]);
-        let plan = CallPlan::new((id, schema), scenario.world_size(), &scenario.mesh(), spec.routing.on_rank)
+        let plan = CallPlan::new((id, schema), spec.world_size, &scenario.mesh(), spec.routing.on_rank)
             .expect("only ranks and axes that the group has are drawn");
         let counts = plan.division().item_counts(items);
         let counts = &counts[..plan.pieces_to_send(&counts)];
@@ -313,7 +367,9 @@ impl Program<'_, '_> {
             history.add_call(spec.clone());
             let pieces: Vec<_> =
                 (0..pieces).map(|piece| cx.payloads.make(Value::Arguments { call, piece })).collect();
-            submissions.push(plan.submission(spec.object, &pieces, spec.size, deadline));
+            let mut submission = plan.submission(spec.object, &pieces, spec.size, deadline);
+            submission.scheduling.is_from_hook = spec.is_from_hook;
+            submissions.push(submission);
             if let Some(deadline) = spec.deadline {
                 cx.at(deadline + Duration::from_micros(1), Event::User(UserEvent::PastDeadline(call)));
             }
@@ -330,23 +386,6 @@ impl Program<'_, '_> {
             self.group.submit(submissions.remove(0))
         };
         self.wait(spec.chunks.start, key, purpose);
-    }
-}
-
-fn draw_stream(cx: &mut Context<'_>, behaviour: &mut Behaviour) {
-    if cx.one_in(300) {
-        // Only so many small items use up the credit of a rank that does not answer.
-        *behaviour = Behaviour { items: Some(1500), item_size: 1, ..Behaviour::default() };
-        return;
-    }
-    // Peers would wait for a rank that skips the collective, while that waits for the credit of their items.
-    behaviour.skips_collective = None;
-    let items = cx.below(8);
-    behaviour.items = Some(items as u64);
-    behaviour.item_size = cx.pick(&[1, STREAM_WINDOW / 5, STREAM_WINDOW]);
-    behaviour.work = behaviour.work.min(millis(100));
-    if let Some((_, item)) = &mut behaviour.fails {
-        *item = cx.below(items + 1) as u64;
     }
 }
 

@@ -11,13 +11,16 @@ use rankwise_proto::messages::call::item_cost;
 use super::losses::LossNumber;
 use crate::check::check;
 use crate::functions::{Recipient, Routing};
-use crate::wire::{Behaviour, CallNumber, Payload, Value};
+use crate::wire::{Behaviour, CallNumber, Payload, ProcessNumber, Value};
 
 /// What a caller asked for.
 #[derive(Clone, Debug)]
 pub struct CallSpec {
     pub object: ObjectId,
     pub routing: Routing,
+    /// The size that it was cut for.
+    pub world_size: usize,
+    pub is_from_hook: bool,
     pub retry: bool,
     pub limit: Option<usize>,
     pub size: u64,
@@ -36,11 +39,23 @@ struct OnRank {
     credit: u64,
 }
 
+/// How things stood when a call was made.
+#[derive(Clone, Copy)]
+pub struct Moment {
+    /// The latest loss that its object's callers had read of.
+    pub known_loss: Option<LossNumber>,
+    /// The latest that the program had put behind it, by taking the object to a state of its choice.
+    pub settled_loss: Option<LossNumber>,
+    pub next_loss: LossNumber,
+    pub next_process: ProcessNumber,
+}
+
 pub struct CallRecord {
     pub spec: CallSpec,
     number: CallNumber,
-    /// The latest loss that its object's callers had read of when it was made.
-    known_loss: Option<LossNumber>,
+    pub made: Moment,
+    /// The number of the next process, when it was last sent.
+    pub sent_before: ProcessNumber,
     /// Of the latest time that it was sent.
     recipients: Vec<Recipient>,
     ranks: Vec<OnRank>,
@@ -53,27 +68,19 @@ pub struct CallRecord {
 }
 
 impl CallRecord {
-    pub(super) fn new(
-        number: CallNumber,
-        spec: CallSpec,
-        world_size: usize,
-        known_loss: Option<LossNumber>,
-    ) -> Self {
+    pub(super) fn new(number: CallNumber, spec: CallSpec, most_ranks: usize, made: Moment) -> Self {
         Self {
             spec,
             number,
-            known_loss,
+            made,
+            sent_before: 0,
             recipients: Vec::new(),
-            ranks: vec![OnRank::default(); world_size],
+            ranks: vec![OnRank::default(); most_ranks],
             failures: Vec::new(),
             is_halted: false,
             stopped_after: None,
             is_said_not_to_run: false,
         }
-    }
-
-    pub(super) fn known_loss(&self) -> Option<LossNumber> {
-        self.known_loss
     }
 
     pub fn was_sent(&self) -> bool {
@@ -181,7 +188,7 @@ impl CallRecord {
                     check!(StreamItems, read == items, "call {number} ends after {read} of {items} items");
                     from == rank
                 }
-                (Some((from, Value::Result { call, piece: got, rank: maker, .. })), None) => {
+                (Some((from, Value::Result { call, piece: got, rank: maker })), None) => {
                     (from, maker, call, got) == (rank, rank, number, piece)
                 }
                 _ => false,

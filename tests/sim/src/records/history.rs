@@ -1,14 +1,19 @@
 //! All calls, objects and losses of an episode, and the checks that need more than one of them.
 
+mod restarts;
+
 use std::time::Duration;
 
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::ObjectId;
 use rankwise_proto::schema::Language;
+use rankwise_proto::state::StateLayout;
 
-use super::call::{CallRecord, CallSpec};
-use super::losses::{self, LossNumber, LossRecord, Losses};
-use super::objects::ObjectRecord;
+use super::call::{CallRecord, CallSpec, Moment};
+use super::losses::{Cause, LossNumber, Losses};
+use super::objects::{Instance, ObjectRecord};
+use super::processes::ProcessRecord;
+use super::resizes::Resizes;
 use crate::check::check;
 use crate::scenario::Scenario;
 use crate::wire::{CallNumber, ProcessNumber, Value};
@@ -18,7 +23,10 @@ pub struct History {
     calls: Vec<CallRecord>,
     /// By id.
     objects: Vec<ObjectRecord>,
+    /// By number.
+    processes: Vec<ProcessRecord>,
     losses: Losses,
+    pub resizes: Resizes,
     /// The loss that the group has recorded, and not yet stopped processes for.
     recorded_loss: Option<LossNumber>,
     starts: usize,
@@ -26,12 +34,13 @@ pub struct History {
     is_signalled: bool,
     /// Those processes, each with its rank first.
     drained: Vec<(usize, ProcessNumber)>,
+    /// The program has since brought back an object that those processes did not have.
+    is_revived_in_drain: bool,
     is_closed: bool,
     /// Of the latest processes.
     pub language_started: Language,
 }
 
-/// Of calls and objects.
 impl History {
     pub fn new(scenario: Scenario) -> Self {
         Self {
@@ -40,21 +49,36 @@ impl History {
             calls: Vec::new(),
             objects: Vec::new(),
             losses: Losses::new(scenario.max_restarts),
+            processes: Vec::new(),
+            resizes: Resizes::new(scenario.world_size()),
             recorded_loss: None,
             starts: 0,
             is_signalled: false,
             drained: Vec::new(),
+            is_revived_in_drain: false,
             is_closed: false,
         }
     }
 
-    pub fn add_object(&mut self) -> ObjectId {
+    pub fn add_object(&mut self, layout: Option<StateLayout>) -> ObjectId {
         let id = ObjectId(self.objects.len() as u64);
         self.objects.push(ObjectRecord::default());
+        self.object(id).layout = layout;
+        if let Some(resize) = self.resizes.under_way() {
+            resize.meet(layout);
+        }
         if self.is_closed {
             self.object(id).on_stopped();
         }
         id
+    }
+
+    pub fn on_stopped(&mut self, id: ObjectId) {
+        self.resizes.on_trouble();
+        let is_resizing = self.resizes.under_way().is_some();
+        let object = self.object(id);
+        object.was_stopped_in_resize |= is_resizing;
+        object.on_stopped();
     }
 
     pub fn object(&mut self, id: ObjectId) -> &mut ObjectRecord {
@@ -75,8 +99,8 @@ impl History {
 
     pub fn on_closed(&mut self) {
         self.is_closed = true;
-        for object in &mut self.objects {
-            object.on_stopped();
+        for id in self.objects_where(|_| true) {
+            self.on_stopped(id);
         }
     }
 
@@ -85,8 +109,14 @@ impl History {
     }
 
     pub fn add_call(&mut self, spec: CallSpec) -> CallNumber {
-        let (number, known_loss) = (self.next_call(), self.object(spec.object).known_loss());
-        self.calls.push(CallRecord::new(number, spec, self.scenario.world_size(), known_loss));
+        let (number, object) = (self.next_call(), &self.objects[spec.object.0 as usize]);
+        let made = Moment {
+            known_loss: object.known_loss(),
+            settled_loss: object.settled_loss(),
+            next_loss: self.losses.count(),
+            next_process: self.next_process(),
+        };
+        self.calls.push(CallRecord::new(number, spec, self.scenario.most_ranks(), made));
         number
     }
 
@@ -98,34 +128,54 @@ impl History {
         self.calls[number].on_begun(rank);
     }
 
-    /// `restored` is what the process's object was restored to, if the process has that object.
     pub fn on_function_begun(
         &mut self,
         number: CallNumber,
         (rank, process): (usize, ProcessNumber),
-        restored: Option<Value>,
+        world_size: usize,
+        instance: Option<Instance>,
     ) {
         let call = &mut self.calls[number];
         let object = &mut self.objects[call.spec.object.0 as usize];
-        let Some(restored) = restored else {
+        let Some(instance) = instance else {
             // A stopped object is not built again, though calls from before its stop may still be queued.
-            let may_be_missing =
-                object.built_before().is_none() || (object.is_stopped() && self.losses.is_any_accepted());
+            let may_be_missing = object.built_before().is_none()
+                || (object.is_stopped() && self.losses.is_any_accepted())
+                || object.was_stopped_in_resize;
             check!(Restored, may_be_missing, "call {number} finds no object on rank {rank}");
             return;
         };
         call.on_begun(rank);
-        object.check_restored(rank, process, restored);
+        // Nothing keeps a group at the size of a stopped object's states.
+        let world_size = if object.is_stopped() { self.processes[process].world_size } else { world_size };
+        // A replica that is to go has no part in later snapshots.
+        let is_left_out = self.resizes.under_way().is_some_and(|resize| rank >= resize.to)
+            && object.kept_snapshot().is_some_and(|taken| rank >= taken.world_size);
+        let inherited = self.resizes.carried_to(process, call.spec.object);
+        match inherited {
+            _ if !instance.is_rebuilt || is_left_out => {}
+            None => object.check_restored((rank, process), world_size, instance.state),
+            Some(carried) => {
+                let (state, carried) =
+                    (instance.state, carried.map(|carried| carried.taken.share_of(rank, world_size)));
+                let is_right = carried.or(object.layout.is_none().then_some(Value::Empty)) == Some(state);
+                check!(Restored, is_right, "rank {rank} has {state:?} after a resize, not {carried:?}");
+            }
+        }
         let relies_on_no_replica = self.scenario.restarts_replicas && call.spec.routing.is_free_to_choose();
-        if !call.spec.retry && !relies_on_no_replica {
-            let loss = object.loss_before(rank, process);
+        if !call.spec.retry && !call.spec.is_from_hook && !relies_on_no_replica {
+            let loss =
+                object.loss_before(rank, process).max(inherited.flatten().and_then(|carried| carried.loss));
             check!(
                 LossIsTold,
-                loss <= call.known_loss(),
+                loss <= call.made.known_loss,
                 "call {number} runs on rank {rank} after loss {loss:?}"
             );
         }
-        object.on_changed(process);
+        // What a hook has done is done again.
+        if !call.spec.is_from_hook {
+            object.on_changed(process);
+        }
     }
 
     /// A caller has read this error.
@@ -139,8 +189,25 @@ impl History {
                 call.on_said_not_to_run(report);
             }
         }
-        if losses::number_in(&report.message).is_some() {
-            let loss = self.on_loss_read(spec.object, report);
+        let (cause, made) = (Cause::of(report), self.calls[number].made);
+        if report.message.contains("because it was cut for") {
+            check!(Resized, !spec.routing.suits_any_size(&self.scenario), "call {number} fails: {report}");
+            // One that ran across a resize cannot run again after a later loss.
+            if report.kind == ErrorKind::Restarted || self.losses.last_accepted() < Some(made.next_loss) {
+                self.resizes.on_miscut(number);
+            }
+        } else if cause != Cause::Other {
+            let mut loss = self.losses.trace_back(report);
+            let is_settled = report.kind == ErrorKind::Restarted && Some(loss) <= made.settled_loss;
+            check!(Settled, !is_settled, "call {number} is refused for a restart that is settled: {report}");
+            // What a hook has read is no news to the object's callers.
+            if !spec.is_from_hook {
+                self.object(spec.object).on_told(loss);
+            }
+            if cause == Cause::RequestedRestart {
+                let since = self.losses.requests().iter().find(|&&request| request >= made.next_loss);
+                loss = since.copied().unwrap_or(loss);
+            }
             let object = &self.objects[spec.object.0 as usize];
             let was_live = object.is_live() && object.built_before() <= Some(loss);
             let should_run_again = spec.retry && was_live && self.losses.calls_for_restart(loss);
@@ -154,96 +221,6 @@ impl History {
                 _ => false,
             };
             check!(RightOutcome, is_true, "call {number} fails for no reason: {report}");
-        }
-    }
-}
-
-/// Of losses and restarts.
-impl History {
-    /// Gives the cause to tell the group.
-    pub fn add_loss(&mut self, cause: Report, record: LossRecord) -> Report {
-        self.losses.add(cause, record)
-    }
-
-    pub fn on_loss_read(&mut self, object: ObjectId, report: &Report) -> LossNumber {
-        let loss = self.losses.trace_back(report);
-        self.object(object).on_told(loss);
-        loss
-    }
-
-    /// Set while the group is told of a signal.
-    pub fn set_signalled(&mut self, is_signalled: bool) {
-        self.is_signalled = is_signalled;
-    }
-
-    pub fn on_stop_ended(&mut self) {
-        let is_needed = self.objects.iter().any(ObjectRecord::is_live);
-        check!(
-            LossIsTold,
-            self.drained.is_empty() || !is_needed,
-            "live objects are drained, and no failure is recorded"
-        );
-        self.drained.clear();
-    }
-
-    pub fn losses_so_far(&self) -> usize {
-        self.losses.count()
-    }
-
-    pub fn on_warning(&mut self, warning: &str) {
-        self.losses.on_warning(warning);
-    }
-
-    pub fn on_failure_recorded(&mut self, report: &Report) {
-        let loss = self.losses.trace_back(report);
-        self.recorded_loss = Some(loss);
-        let drained = std::mem::take(&mut self.drained);
-        if !drained.is_empty() {
-            self.on_stop(&drained);
-        }
-        if !self.losses.accept(loss, !drained.is_empty(), self.starts) {
-            for object in &mut self.objects {
-                object.give_up();
-            }
-        }
-    }
-
-    /// The group ends these processes, each given with its rank first.
-    pub fn on_stop(&mut self, processes: &[(usize, ProcessNumber)]) {
-        let Some(loss) = self.recorded_loss.take() else {
-            if self.is_signalled {
-                self.drained = processes.to_vec();
-                return;
-            }
-            let is_needed = self.objects.iter().any(ObjectRecord::is_live);
-            check!(
-                LossIsTold,
-                !is_needed,
-                "processes with live objects are stopped, and no failure is recorded"
-            );
-            return;
-        };
-        for object in &mut self.objects {
-            for &(rank, process) in processes {
-                object.on_process_lost(rank, process, loss);
-            }
-        }
-    }
-
-    pub fn on_start(&mut self, restart_count: usize) {
-        self.starts += 1;
-        check!(
-            Budget,
-            restart_count <= self.scenario.max_restarts,
-            "restart {restart_count} is one too many"
-        );
-        let live = self.objects.iter().filter(|object| object.is_live());
-        if let Some(first) = live.filter_map(ObjectRecord::built_before).min() {
-            check!(Budget, restart_count > 0, "live objects get a new budget");
-            self.losses.check_warned_since(first);
-        }
-        if restart_count == 0 {
-            self.losses.renew_budget();
         }
     }
 }

@@ -13,6 +13,25 @@ pub type LossNumber = usize;
 
 const MARK: &str = " #";
 
+/// What a report says has happened to processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Loss(LossNumber),
+    /// The core words this itself, so it has no number.
+    RequestedRestart,
+    Other,
+}
+
+impl Cause {
+    pub fn of(report: &Report) -> Self {
+        match number_in(&report.message) {
+            Some(number) => Self::Loss(number),
+            None if report.message.contains("the program restarted its group") => Self::RequestedRestart,
+            None => Self::Other,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct LossRecord {
     /// False for a rank that only did as it was told, and for the news of processes that were given up before.
@@ -33,6 +52,10 @@ struct Entry {
 
 pub(super) struct Losses {
     entries: Vec<Entry>,
+    /// Those of them that are restarts which the program has asked for.
+    requests: Vec<LossNumber>,
+    /// The latest that has taken states away.
+    last_accepted: Option<LossNumber>,
     budget: usize,
     used: usize,
     /// The nodes whose fault has been charged, each with the number of starts before that.
@@ -40,14 +63,21 @@ pub(super) struct Losses {
 }
 
 /// The loss that a message is about.
-pub(super) fn number_in(message: &str) -> Option<LossNumber> {
+fn number_in(message: &str) -> Option<LossNumber> {
     let (_, rest) = message.split_once(MARK)?;
     rest.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()
 }
 
 impl Losses {
     pub fn new(budget: usize) -> Self {
-        Self { entries: Vec::new(), budget, used: 0, charged_nodes: BTreeMap::new() }
+        Self {
+            entries: Vec::new(),
+            requests: Vec::new(),
+            last_accepted: None,
+            budget,
+            used: 0,
+            charged_nodes: BTreeMap::new(),
+        }
     }
 
     pub fn add(&mut self, mut cause: Report, record: LossRecord) -> Report {
@@ -56,17 +86,45 @@ impl Losses {
         cause
     }
 
-    /// The loss that a report tells of, which must be a real one.
+    pub fn add_request(&mut self) -> LossNumber {
+        let record = LossRecord { is_real: true, allows_restart: true, node: None };
+        self.requests.push(self.entries.len());
+        self.entries.push(Entry { record, rank: None, is_warned_of: true, is_within_budget: Some(true) });
+        self.entries.len() - 1
+    }
+
+    pub fn requests(&self) -> &[LossNumber] {
+        &self.requests
+    }
+
+    /// States are gone for this loss, at no cost to the budget.
+    pub fn accept_for_free(&mut self, number: LossNumber) {
+        self.last_accepted = self.last_accepted.max(Some(number));
+    }
+
+    pub fn last_accepted(&self) -> Option<LossNumber> {
+        self.last_accepted
+    }
+
+    /// The loss that a report tells of, which must be a real one. Of requested restarts, that is the latest.
     pub fn trace_back(&self, report: &Report) -> LossNumber {
-        let Some(number) = number_in(&report.message) else {
-            violation!(RealLoss, "no loss led to: {report}")
+        let number = match (Cause::of(report), self.requests.last()) {
+            (Cause::Loss(number), _) => number,
+            (Cause::RequestedRestart, Some(&number)) => return number,
+            _ => violation!(RealLoss, "no loss led to: {report}"),
         };
         let entry = &self.entries[number];
         check!(RealLoss, entry.record.is_real, "no rank was lost, or not just now: {report}");
         // When the grace runs out, the busy ranks are named, whichever was ended first.
         let may_name_another = report.kind == ErrorKind::Stopped;
+        // A failed hook is no one rank's fault.
+        let may_name_another = may_name_another || report.message.contains("`on_restart` failed");
         check!(RealLoss, may_name_another || report.rank == entry.rank, "the wrong rank is named: {report}");
         number
+    }
+
+    pub fn rule_out_restart(&mut self, number: LossNumber) {
+        self.entries[number].record.allows_restart = false;
     }
 
     /// The group has acted on this loss. Returns whether it is to restart.
@@ -80,6 +138,7 @@ impl Losses {
             self.charged_nodes.extend(node.map(|(node, _)| (node, starts)));
         }
         self.entries[number].is_within_budget = Some(is_within_budget);
+        self.accept_for_free(number);
         is_within_budget
     }
 

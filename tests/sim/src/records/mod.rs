@@ -4,9 +4,13 @@ mod call;
 mod history;
 mod losses;
 mod objects;
+mod processes;
+mod resizes;
 mod traffic;
 
 pub use self::call::CallSpec;
 pub use self::history::History;
-pub use self::losses::LossRecord;
+pub use self::losses::{Cause, LossRecord};
+pub use self::objects::Instance;
+pub use self::resizes::Step;
 pub use self::traffic::{Order, SentCall, Traffic};

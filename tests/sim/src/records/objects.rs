@@ -2,9 +2,21 @@
 
 use std::collections::BTreeSet;
 
+use rankwise_proto::state::StateLayout;
+
 use super::losses::LossNumber;
 use crate::check::check;
+use crate::states::Taken;
 use crate::wire::{CallNumber, ProcessNumber, Value};
+
+/// An object in one process.
+#[derive(Clone, Copy)]
+pub struct Instance {
+    /// What it was last restored to.
+    pub state: Value,
+    /// Whether that state is of the core's choice, and not of the program's.
+    pub is_rebuilt: bool,
+}
 
 struct LostState {
     rank: usize,
@@ -15,6 +27,10 @@ struct LostState {
 #[derive(Default)]
 pub struct ObjectRecord {
     pub is_python: bool,
+    pub layout: Option<StateLayout>,
+    pub has_hook: bool,
+    /// It was stopped while a resize was under way.
+    pub(super) was_stopped_in_resize: bool,
     /// Once its caller has seen the spawn succeed, the number that the next loss had then.
     built_before: Option<LossNumber>,
     is_stopped: bool,
@@ -24,8 +40,11 @@ pub struct ObjectRecord {
     changed_in: BTreeSet<ProcessNumber>,
     lost_states: Vec<LostState>,
     known_loss: Option<LossNumber>,
-    /// The call that took it, and each rank's state.
-    snapshot: Option<(CallNumber, Vec<Value>)>,
+    settled_loss: Option<LossNumber>,
+    /// With the call that took or restored it.
+    snapshot: Option<(CallNumber, Taken)>,
+    /// The processes before this one were there before that snapshot, or before it was forgotten.
+    first_restored: ProcessNumber,
 }
 
 impl ObjectRecord {
@@ -37,7 +56,11 @@ impl ObjectRecord {
         self.built_before
     }
 
-    pub fn on_stopped(&mut self) {
+    pub fn is_built(&self) -> bool {
+        self.built_before.is_some()
+    }
+
+    pub(super) fn on_stopped(&mut self) {
         self.is_stopped = true;
     }
 
@@ -47,6 +70,11 @@ impl ObjectRecord {
 
     pub(super) fn give_up(&mut self) {
         self.is_given_up = true;
+    }
+
+    pub(super) fn revive(&mut self, next_loss: LossNumber) {
+        self.is_given_up = false;
+        self.built_before = Some(next_loss);
     }
 
     pub fn is_given_up(&self) -> bool {
@@ -60,6 +88,10 @@ impl ObjectRecord {
 
     pub(super) fn on_changed(&mut self, process: ProcessNumber) {
         self.changed_in.insert(process);
+    }
+
+    pub(super) fn has_been_changed(&self) -> bool {
+        !self.changed_in.is_empty()
     }
 
     pub(super) fn on_process_lost(&mut self, rank: usize, process: ProcessNumber, loss: LossNumber) {
@@ -82,17 +114,42 @@ impl ObjectRecord {
         self.known_loss
     }
 
+    pub(super) fn on_settled(&mut self, loss: Option<LossNumber>) {
+        self.settled_loss = loss;
+        self.known_loss = self.known_loss.max(loss);
+    }
+
+    pub(super) fn settled_loss(&self) -> Option<LossNumber> {
+        self.settled_loss
+    }
+
     /// Of two snapshots, the one that was taken later counts, whichever was kept first.
-    pub fn on_snapshot_kept(&mut self, call: CallNumber, states: Vec<Value>) {
+    pub(super) fn on_snapshot_kept(&mut self, call: CallNumber, taken: Taken, next_process: ProcessNumber) {
         if self.snapshot.as_ref().is_none_or(|(kept, _)| *kept < call) {
-            self.snapshot = Some((call, states));
+            self.snapshot = Some((call, taken));
+            self.first_restored = next_process;
         }
     }
 
+    pub fn on_snapshot_forgotten(&mut self, next_process: ProcessNumber) {
+        self.snapshot = None;
+        self.first_restored = next_process;
+    }
+
+    pub fn kept_snapshot(&self) -> Option<Taken> {
+        self.snapshot.map(|(_, taken)| taken)
+    }
+
     /// A process that has come after the last snapshot must have been restored to it, and to nothing otherwise.
-    pub(super) fn check_restored(&self, rank: usize, process: ProcessNumber, restored: Value) {
-        let kept = self.snapshot.as_ref().map_or(Value::Empty, |(_, states)| states[rank]);
-        let is_taken_since = matches!(kept, Value::Result { process: taken_in, .. } if taken_in >= process);
-        check!(Restored, is_taken_since || restored == kept, "rank {rank} has {restored:?}, not {kept:?}");
+    pub(super) fn check_restored(
+        &self,
+        (rank, process): (usize, ProcessNumber),
+        world_size: usize,
+        state: Value,
+    ) {
+        if process >= self.first_restored {
+            let kept = self.kept_snapshot().map_or(Value::Empty, |taken| taken.share_of(rank, world_size));
+            check!(Restored, state == kept, "rank {rank} has {state:?}, not {kept:?}");
+        }
     }
 }

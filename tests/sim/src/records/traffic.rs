@@ -1,6 +1,7 @@
 //! The calls that have been sent and not answered, counted from what crosses the connections.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rankwise_core::group::WINDOW;
 use rankwise_proto::ids::{CallId, MAX_IN_FLIGHT, ObjectId};
@@ -37,11 +38,15 @@ pub struct SentCall {
     /// With its limit.
     pub concurrent: Option<(Function, usize)>,
     pub needs_idle_ranks: bool,
+    /// When it went out, or its latest item came in.
+    pub last_news: Duration,
 }
 
 #[derive(Clone, Default)]
 struct OnRank {
     calls: usize,
+    /// When it last answered an exclusive call.
+    last_answer: Duration,
     concurrent: BTreeMap<Function, usize>,
 }
 
@@ -54,8 +59,8 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn new(world_size: usize) -> Self {
-        let ranks = vec![OnRank::default(); world_size];
+    pub fn new(most_ranks: usize) -> Self {
+        let ranks = vec![OnRank::default(); most_ranks];
         Self { calls: BTreeMap::new(), ranks, size: 0, last_id: None }
     }
 
@@ -93,13 +98,15 @@ impl Traffic {
     }
 
     /// Returns whether the call's last rank has now answered.
-    pub fn on_answered(&mut self, id: CallId, rank: usize) -> bool {
+    pub fn on_answered(&mut self, now: Duration, id: CallId, rank: usize) -> bool {
         let Some((_, call)) = self.calls.get_mut(&id.slot()) else { return false };
         let Some(at) = call.ranks.iter().position(|&silent| silent == rank) else { return false };
         call.ranks.remove(at);
         self.ranks[rank].calls -= 1;
         if let Some((function, _)) = call.concurrent {
             *self.ranks[rank].concurrent.entry(function).or_default() -= 1;
+        } else {
+            self.ranks[rank].last_answer = now;
         }
         if !call.ranks.is_empty() {
             return false;
@@ -109,11 +116,34 @@ impl Traffic {
         true
     }
 
-    pub fn on_disconnected(&mut self, rank: usize) {
+    pub fn on_disconnected(&mut self, now: Duration, rank: usize) {
         let ids: Vec<CallId> = self.calls.values().map(|&(id, _)| id).collect();
         for id in ids {
-            self.on_answered(id, rank);
+            self.on_answered(now, id, rank);
         }
+    }
+
+    pub fn on_item(&mut self, now: Duration, id: CallId) {
+        if let Some((_, call)) = self.calls.get_mut(&id.slot()) {
+            call.last_news = now;
+        }
+    }
+
+    /// Since when the rank can have been at this call, with nothing to show for it. `None` if it does not have it.
+    pub fn running_since(&self, id: CallId, rank: usize) -> Option<Duration> {
+        let (_, call) = self
+            .calls
+            .get(&id.slot())
+            .filter(|(holder, call)| *holder == id && call.ranks.contains(&rank))?;
+        if call.concurrent.is_some() {
+            return Some(call.last_news);
+        }
+        let is_ahead = |(other, call): &(CallId, SentCall)| *other < id && call.ranks.contains(&rank);
+        (!self.calls.values().any(is_ahead)).then(|| call.last_news.max(self.ranks[rank].last_answer))
+    }
+
+    pub fn is_idle(&self, rank: usize) -> bool {
+        self.ranks[rank].calls == 0
     }
 
     pub fn check_empty(&self) {

@@ -138,16 +138,22 @@ fn a_snapshot_that_fails_while_its_object_is_still_being_built_fails_the_resize(
 }
 
 #[test]
-fn a_call_that_has_run_across_a_resize_does_not_run_again_at_the_new_size() {
-    let mut bench = about_to_switch(Replicated, 3);
-    let key = bench.group.submit(retry_to(&[1]));
-    bench.actions();
-    bench.unanswered.clear();
-    bench.tell(0, GroupEvent::CuttingPaused);
-    bench.answer();
-    assert_eq!(bench.answer(), ["resized true"]);
-    bench.replace_replica(1);
-    assert_eq!(bench.group.take_outcome(key).unwrap().unwrap_err().kind, ErrorKind::WorkerLost);
+fn a_call_that_has_run_across_a_resize_does_not_run_again_at_another_size() {
+    for is_resized_again in [false, true] {
+        let mut bench = about_to_switch(Replicated, 3);
+        let key = bench.group.submit(retry_to(&[1]));
+        bench.actions();
+        bench.unanswered.clear();
+        bench.tell(0, GroupEvent::CuttingPaused);
+        bench.answer();
+        assert_eq!(bench.answer(), ["resized true"]);
+        if is_resized_again {
+            bench.group.resize(millis(0), 1);
+            bench.tell(0, GroupEvent::CuttingPaused);
+        }
+        bench.replace_replica(1);
+        assert_eq!(bench.group.take_outcome(key).unwrap().unwrap_err().kind, ErrorKind::WorkerLost);
+    }
 }
 
 #[test]
