@@ -91,7 +91,9 @@ def find_stored(module: str, name: str, by_value: bytes) -> Any:
     found: object = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, part, None)
-    for cls in found, *reversed([*_defined_here, *_received]):
-        if isinstance(cls, type) and (cls.__module__, cls.__qualname__) == (module, name):
-            return cls
-    return pickle.loads(by_value)
+    known = {found, *_defined_here, *_received} if isinstance(found, type) else {*_defined_here, *_received}
+    named = [cls for cls in known if (cls.__module__, cls.__qualname__) == (module, name)]
+    if found in named:
+        return found
+    # A factory's classes share one name.
+    return named[0] if len(named) == 1 else pickle.loads(by_value)

@@ -155,7 +155,10 @@ class Cluster:
         self._cluster.resize(group, ranks).next()
 
     def checkpoint(self, state: object) -> None:
-        """Save `state` and every object that has a `@rankwise.snapshot` in the `checkpoint_dir`, all or nothing."""
+        """Save `state` and every object that has a `@rankwise.snapshot` in the `checkpoint_dir`, all or nothing.
+
+        With a `state` of `None`, what `resume` gives does not tell whether there was a checkpoint.
+        """
         self._cluster.checkpoint(state).next()
 
     def resume(self) -> Any:

@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import config, fails
+from helpers import Probe, config, eventually, fails
 
 import rankwise as rw
 
@@ -244,3 +244,39 @@ def test_a_state_that_cannot_be_saved_is_named_and_leaves_nothing(tmp_path):
         with fails("METHOD", "a sharded state must be a batch", "`epoch`"):
             cluster.checkpoint(0)
     assert os.listdir(tmp_path) == ["rankwise.lock"]
+
+
+def test_a_notice_does_not_end_a_rank_that_is_starting(script, tmp_path):
+    (tmp_path / "early").mkdir()
+    (tmp_path / "early" / "sitecustomize.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGTERM)")
+    source = f"""
+        import asyncio, signal
+        @rw.worker
+        class Starting:
+            @rw.function(collect="first")
+            def blocked(self):
+                return signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        group = {{"device": "CPU", "ranks": 1, "workers": ["default"], "env": {{"PYTHONPATH": "{tmp_path / "early"}"}}}}
+        with rw.Cluster({{"device_groups": {{"default": group}}}}) as cluster:
+            assert not cluster.spawn(Starting).blocked()
+            asyncio.run(cluster.preempted())
+    """
+    assert "got SIGTERM, a notice" in script(source, RANKWISE_PREEMPTION_GRACE="1min").output()
+
+
+def test_a_dropped_call_leaves_the_news_of_a_restart_to_the_next(tmp_path, capfd):
+    with cluster_of(1, tmp_path, max_restarts=1) as cluster:
+        probe, said = cluster.spawn(Probe), []
+        probe.run.start(os._exit, 1)
+        eventually(lambda: said.append(capfd.readouterr().err) or "nobody asked" in "".join(said))
+        with fails("RESTARTED"):
+            probe.echo(1)
+
+
+def test_resume_returns_only_when_a_restarted_group_s_hook_has_run(tmp_path):
+    with cluster_of(1, tmp_path, max_restarts=1) as cluster:
+        probe, ran = cluster.spawn(Probe), []
+        rw.group(probe).on_restart(lambda: ran.append(probe.echo(7)))
+        with fails("WORKER_LOST"):
+            probe.run(os._exit, 1)
+        assert cluster.resume() is None and ran == [7]

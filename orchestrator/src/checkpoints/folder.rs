@@ -43,6 +43,11 @@ impl Folder {
         self.0.join("rankwise.lock")
     }
 
+    /// Whether the user has named one checkpoint in place of the folder that holds it.
+    pub fn is_a_checkpoint(&self) -> bool {
+        [MANIFEST, DRIVER_STATE].iter().all(|name| self.0.join(name).exists())
+    }
+
     pub fn list(&self) -> io::Result<Listing> {
         let mut listing = Listing::default();
         for entry in std::fs::read_dir(&self.0)? {

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use rankwise_core::checkpoint::{Manifest, outdated};
@@ -25,6 +26,8 @@ pub(crate) struct LockedFolder {
     /// What stands in the lock file. No other job's is the same.
     pub holder: String,
     lock: File,
+    /// Of this job's latest attempt.
+    last_number: AtomicU64,
 }
 
 fn sync(folder: &Path) -> io::Result<()> {
@@ -34,6 +37,11 @@ fn sync(folder: &Path) -> io::Result<()> {
 impl LockedFolder {
     /// Makes the folder if it is missing.
     pub fn lock(folder: Folder, holder: String) -> io::Result<Self> {
+        if folder.is_a_checkpoint() {
+            return Err(io::Error::other(
+                "it is itself a checkpoint; name a folder that holds it, or a link to it",
+            ));
+        }
         fs::create_dir_all(&folder.0)?;
         let mut lock =
             File::options().read(true).write(true).create(true).truncate(false).open(folder.lock_file())?;
@@ -45,7 +53,7 @@ impl LockedFolder {
                     let other = io::read_to_string(&lock)?;
                     let other = other.lines().next().unwrap_or("another job");
                     return Err(io::Error::other(format!(
-                        "{other} is using it; give each job a folder of its own"
+                        "{other} is using it, or a process forked from that; give each job a folder of its own"
                     )));
                 }
                 Err(TryLockError::Error(cause)) => {
@@ -59,14 +67,21 @@ impl LockedFolder {
         lock.write_all(holder.as_bytes())?;
         lock.set_len(holder.len() as u64)?;
         lock.sync_all()?;
-        Ok(Self { folder, holder, lock })
+        Ok(Self { folder, holder, lock, last_number: AtomicU64::new(0) })
+    }
+
+    /// False once the lock file has been removed, so that another job could lock a new one.
+    pub fn is_in_force(&self) -> bool {
+        fs::read_to_string(self.folder.lock_file()).is_ok_and(|holder| holder == self.holder)
     }
 
     /// Also removes what earlier attempts have left.
     pub fn begin(&self) -> io::Result<Draft> {
         let listing = self.folder.list()?;
         // Never an earlier attempt's number, since one of its ranks may still be writing.
-        let number = listing.committed.union(&listing.partial).max().map_or(1, |last| last.saturating_add(1));
+        let own = self.last_number.load(Ordering::Relaxed);
+        let number = listing.committed.union(&listing.partial).copied().fold(own, u64::max).saturating_add(1);
+        self.last_number.store(number, Ordering::Relaxed);
         for old in listing.partial {
             let _ = remove_own_files(&self.folder.partial(old));
         }

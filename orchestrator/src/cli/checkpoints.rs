@@ -14,7 +14,7 @@ use crate::checkpoints::{Checkpoint, Folder};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// A job's `checkpoint_dir`
+    /// A job's `checkpoint_dir`, or one checkpoint in it
     dir: PathBuf,
     /// Print JSON
     #[arg(long)]
@@ -101,6 +101,9 @@ pub(super) fn run(options: &Options) -> Result<i32, Error> {
     let mut rows: Vec<Row> =
         listing.committed.iter().filter_map(|&number| Row::verified(&folder.committed(number))).collect();
     rows.extend(listing.partial.iter().map(|&number| Row::new(&folder.partial(number), "unfinished")));
+    if folder.is_a_checkpoint() {
+        rows.extend(Row::verified(&folder.0));
+    }
     if options.json {
         print_json(&json!({"checkpoints": rows.iter().map(Row::json).collect::<Vec<_>>()}))?;
     } else if rows.is_empty() {

@@ -39,6 +39,11 @@ impl Config {
         }
     }
 
+    /// The `checkpoint_dir` that it names. `RANKWISE_CHECKPOINT_DIR` overrides it when a cluster starts.
+    pub fn checkpoint_dir(&self) -> Option<&Path> {
+        self.settings.get("checkpoint_dir").map(Path::new)
+    }
+
     /// The same with another `checkpoint_dir`, for a program that chooses the folder for each run.
     #[must_use]
     pub fn with_checkpoint_dir(mut self, folder: impl AsRef<Path>) -> Self {

@@ -208,7 +208,7 @@ impl AgentLink {
                     self.watchers.lock().values().for_each(|watcher| watcher(NodeEvent::Leaving(cause)));
                 }
                 Ok(FromAgent::Preempted(signal)) => {
-                    preemption.take(signal, format_args!("node {}", self.contact.name));
+                    preemption.note_signal(signal, format_args!("node {}", self.contact.name));
                 }
                 Err(closed) => return closed,
             }

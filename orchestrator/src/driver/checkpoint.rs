@@ -2,12 +2,13 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use futures::future::{join, join_all};
 use rankwise_core::checkpoint::{Manifest, PlacedObject, SavedObject, SavedState};
 use rankwise_core::group::{Completed, Snapshot, snapshot_call};
-use rankwise_proto::error::{Error, ErrorKind, Report, error};
+use rankwise_proto::error::{Error, ErrorKind, Report, error, list_of};
 use rankwise_proto::state::{StateFile, StateLayout};
 use rankwise_proto::version::Version;
 use rankwise_transport::payload::{CodecError, Payload, shards};
@@ -29,6 +30,26 @@ pub(super) fn stateful_objects(job: &Job) -> Result<Vec<(Arc<DeviceGroup>, Place
     }
     objects.sort_by_key(|(_, placed)| placed.object.id);
     Ok(objects)
+}
+
+/// What keeps the change of state that is called `own`, as the end of a warning. It may be empty.
+pub(super) fn obstacle(job: &Job, own: &str) -> String {
+    if let Some(holder) = job.services().state_changes.holder().filter(|holder| holder != own) {
+        return format!("; it waits for {holder}");
+    }
+    let busy_ranks = |group: &Arc<DeviceGroup>| {
+        let backlogs = group.shared.backlogs();
+        let busy: Vec<usize> = (0..backlogs.len()).filter(|&rank| backlogs[rank].calls > 0).collect();
+        (!busy.is_empty()).then(|| format!("{} of `{}`", list_of("rank", busy), group.spec.name()))
+    };
+    let busy: Vec<String> = job.groups().unwrap_or_default().iter().filter_map(busy_ranks).collect();
+    match busy.is_empty() {
+        true => String::new(),
+        false => format!(
+            "; it comes after earlier calls and open streams, and there are calls on {}",
+            busy.join(", and on ")
+        ),
+    }
 }
 
 /// What takes an object's ranks to their states in `checkpoint`.
@@ -80,10 +101,19 @@ pub(crate) async fn checkpoint(job: &Job, driver_state: Payload) -> Result<(), E
     }
     let services = job.services();
     let work = async {
-        let _turn = services.state_changes.lock().await;
+        let _turn = services.state_changes.take("a checkpoint").await;
         let objects = stateful_objects(job)?;
         let dir = &services.checkpoint_dir;
         let locked = dir.open(services.nodes_with_ranks()).await?;
+        if !dir.has_had_checkpoint.load(Ordering::Relaxed) {
+            let folder = locked.folder.clone();
+            if !dir.on_disk(move || folder.list()).await?.committed.is_empty() {
+                services.console.warn(format_args!(
+                    "{} has an earlier run's checkpoints, and this run's will replace them; to go on from those, call `resume` first",
+                    locked.folder.0.display()
+                ));
+            }
+        }
         let draft = dir
             .on_disk({
                 let locked = locked.clone();
@@ -100,7 +130,11 @@ pub(crate) async fn checkpoint(job: &Job, driver_state: Payload) -> Result<(), E
         }
         Ok(())
     };
-    services.warn_while(work, |waited| format!("a checkpoint has taken {waited} so far")).await
+    services
+        .warn_while(work, |waited| {
+            format!("a checkpoint has taken {waited} so far{}", obstacle(job, "a checkpoint"))
+        })
+        .await
 }
 
 async fn write(
@@ -136,16 +170,17 @@ async fn write(
         driver: saved_state(driver?, None),
         objects: saved,
     };
-    SharedGroup::keep_snapshots(&taken, None).map_err(|report| *report)?;
+    SharedGroup::check_snapshots(&taken).map_err(|report| *report)?;
     let checkpoint = dir
         .on_disk({
             let draft = draft.clone();
             move || draft.commit(manifest)
         })
         .await?;
+    dir.has_had_checkpoint.store(true, Ordering::Relaxed);
     let snapshots =
         checkpoint.manifest.objects.iter().map(|object| snapshot_in(&checkpoint, object)).collect();
-    SharedGroup::keep_snapshots(&taken, Some(snapshots)).map_err(|report| {
+    SharedGroup::keep_snapshots(&taken, snapshots).map_err(|report| {
         report
             .note(format!("{} was written before that, and `resume` goes to it", checkpoint.path.display()))
             .into()

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use futures::future::try_join_all;
 use parking_lot::Mutex;
@@ -27,6 +28,8 @@ pub(crate) struct CheckpointDir {
     seen_by: Mutex<BTreeSet<NodeId>>,
     /// The numbers of the checkpoints that a resume has passed over.
     pub damaged: Mutex<BTreeSet<u64>>,
+    /// Whether this job has saved or resumed one, so that an empty folder is no fresh start.
+    pub has_had_checkpoint: AtomicBool,
     disk: BlockingThread,
 }
 
@@ -39,6 +42,7 @@ impl CheckpointDir {
             locked: Mutex::default(),
             seen_by: Mutex::default(),
             damaged: Mutex::default(),
+            has_had_checkpoint: AtomicBool::new(false),
             disk: BlockingThread::new("rankwise-disk"),
         })
     }
@@ -64,15 +68,13 @@ impl CheckpointDir {
         let unset = "there is no folder for checkpoints; set `checkpoint_dir` under `rankwise` in the config \
                      (RANKWISE_CHECKPOINT_DIR) to one that all nodes see";
         let folder = Folder(self.path.clone().ok_or_else(|| error(ErrorKind::Config, unset))?);
-        let held = self.locked.lock().clone();
-        let locked = match held {
-            Some(locked) => locked,
-            None => {
-                let holder = self.holder.clone();
-                let locked = self.on_disk(|| LockedFolder::lock(folder, holder)).await?;
-                self.locked.lock().insert(Arc::new(locked)).clone()
-            }
+        let (held, holder) = (self.locked.lock().take(), self.holder.clone());
+        let lock = || match held.filter(|held| held.is_in_force()) {
+            Some(held) => Ok(held),
+            None => LockedFolder::lock(folder, holder).map(Arc::new),
         };
+        let locked = self.on_disk(lock).await?;
+        *self.locked.lock() = Some(locked.clone());
         nodes.retain(|agent| !self.seen_by.lock().contains(&agent.contact.id));
         try_join_all(nodes.into_iter().map(|agent| self.check_seen(agent, &locked)).collect::<Vec<_>>())
             .await?;

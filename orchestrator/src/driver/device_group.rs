@@ -137,6 +137,35 @@ impl DeviceGroup {
         if objects.is_empty() { Ok(()) } else { self.restart(objects).await }
     }
 
+    /// Restarts, with no state, the objects whose checkpoint could not be read. Fails if any other has been given up.
+    pub(super) fn prepare_to_resume(&self) -> Result<(), Error> {
+        let prepare = |state: &mut GroupState<Payload>| {
+            for object in state.awaiting_resume() {
+                state.forget_snapshot(object)?;
+                let served = state.restart(Instant::now(), object);
+                state.abandon(served);
+            }
+            state.check_none_lost()
+        };
+        let advice = "to resume all the same, `restart` or `stop` that group's workers first";
+        self.shared.with_state(prepare).map_err(|report| report.note(advice).into())
+    }
+
+    /// Waits until no rank is being restarted. Earlier restarts are then no news for objects that keep no state.
+    pub(super) async fn finish_resuming(&self) -> Result<(), Error> {
+        let settle = |state: &mut GroupState<Payload>| {
+            let ping = state.ping_restarting_ranks();
+            if ping.is_none() {
+                state.settle_stateless();
+            }
+            ping
+        };
+        while let Some(ping) = self.shared.with_state(settle) {
+            self.run(ping).await?;
+        }
+        Ok(())
+    }
+
     /// Drops every object, ends the processes, and refuses further spawns with `reason`.
     pub(super) async fn close(&self, reason: &str) -> Result<(), Error> {
         let closed = self.shared.close(reason).await;

@@ -9,6 +9,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rankwise_node::console::Console;
 use rankwise_node::local;
 use rankwise_node::os::role::own_interpreter;
 use rankwise_node::os::signals::TerminationSignals;
@@ -34,8 +35,8 @@ static OWNER: AtomicU32 = AtomicU32::new(0);
 /// Whether a signal to this process has been taken as a notice of preemption.
 static IS_PREEMPTED: AtomicBool = AtomicBool::new(false);
 
-/// The signal of a notice whose `preemption_grace` is over.
-static OVERDUE_NOTICE: SetOnce<c_int> = SetOnce::const_new();
+/// The signal of a notice whose `preemption_grace` is over, and where to say so.
+static OVERDUE_NOTICE: SetOnce<(c_int, Console)> = SetOnce::const_new();
 
 /// Call it on the control runtime.
 pub(crate) fn register(job: &Arc<Job>) {
@@ -48,23 +49,30 @@ pub(crate) fn register(job: &Arc<Job>) {
     }
 }
 
+/// For a notice that any of the job's processes has got.
 async fn end_unless_shut_down(job: Weak<Job>, notice: impl Future<Output = Option<c_int>>, grace: Duration) {
     let Some(signal) = notice.await else { return };
     tokio::time::sleep(grace).await;
-    if job.upgrade().is_some_and(|job| job.groups().is_ok()) {
-        let _ = OVERDUE_NOTICE.set(signal);
+    if let Some(job) = job.upgrade().filter(|job| job.groups().is_ok()) {
+        let _ = OVERDUE_NOTICE.set((signal, job.services().console.clone()));
     }
 }
 
-/// Whether a signal to this process is a notice of preemption. If so, it ends the process only after the grace.
-fn is_notice(signal: c_int) -> bool {
-    let mut running = jobs();
-    running.retain(|job| job.groups().is_ok() && job.services().preemption.take(signal, "the driver"));
-    let grace = running.iter().filter_map(|job| job.services().preemption.grace).min();
-    if let Some(grace) = grace.filter(|_| !IS_PREEMPTED.swap(true, Ordering::SeqCst)) {
+/// Passes a signal to this process on to its jobs. Returns whether it is a notice of preemption for any, and so ends
+/// the process only after the grace, even if that job is shut down by then.
+fn offer_as_notice(signal: c_int) -> bool {
+    let mut graces = Vec::new();
+    for job in jobs().iter().filter(|job| job.groups().is_ok()) {
+        let preemption = &job.services().preemption;
+        if preemption.note_signal(signal, "the driver") {
+            graces.extend(preemption.grace.map(|grace| (grace, job.services().console.clone())));
+        }
+    }
+    let shortest = graces.into_iter().min_by_key(|(grace, _)| *grace);
+    if let Some((grace, console)) = shortest.filter(|_| !IS_PREEMPTED.swap(true, Ordering::SeqCst)) {
         tokio::spawn(async move {
             tokio::time::sleep(grace).await;
-            OVERDUE_NOTICE.set(signal)
+            let _ = OVERDUE_NOTICE.set((signal, console));
         });
     }
     // A scheduler's repeat must not change the status of a program that has shut its cluster down in time.
@@ -74,13 +82,11 @@ fn is_notice(signal: c_int) -> bool {
 /// Waits for `next`. Gives the signal that is to end this process now, or `None` if it was a notice.
 async fn ending_signal(next: impl Future<Output = c_int>) -> Option<c_int> {
     tokio::select! {
-        &number = OVERDUE_NOTICE.wait() => {
-            for job in jobs() {
-                job.services().console.warn("`preemption_grace` is over, and the program has not exited");
-            }
-            Some(number)
+        (number, console) = OVERDUE_NOTICE.wait() => {
+            console.warn("`preemption_grace` is over, and the program has not exited");
+            Some(*number)
         }
-        number = next => (!is_notice(number)).then_some(number),
+        number = next => (!offer_as_notice(number)).then_some(number),
     }
 }
 

@@ -33,6 +33,7 @@ use super::directories::Directories;
 use super::head_client::HeadClient;
 use super::preemption::Preemption;
 use super::services::JobServices;
+use super::state_changes::StateChanges;
 use super::timeline::Timeline;
 use crate::config::mistake::suggest;
 use crate::config::{Config, Settings};
@@ -150,7 +151,8 @@ impl Job {
             timeline,
             preemption,
             checkpoint_dir,
-            state_changes: tokio::sync::Mutex::new(()),
+            state_changes: StateChanges::default(),
+            resizing: tokio::sync::Mutex::new(()),
             has_resumed: AtomicBool::new(false),
             failures: Mutex::default(),
             placements: Mutex::default(),
@@ -212,6 +214,9 @@ impl Job {
         let specs =
             read(&self.groups()?.iter().map(|group| GroupSpec::clone(&group.spec)).collect::<Vec<_>>())?;
         let services = &self.services;
+        // It must not be placed on devices that its host is giving up.
+        let has_guest = specs.iter().any(|spec| spec.demand.colocate_with.is_some());
+        let _resizing = if has_guest { Some(services.resizing.lock().await) } else { None };
         services.agents.forget_failed_dials();
         let request = PlacementRequest {
             nproc_per_node: services.config.nproc_per_node,

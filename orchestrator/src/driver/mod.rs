@@ -20,5 +20,6 @@ pub(crate) mod resume;
 pub(crate) mod sent_call;
 mod services;
 pub(crate) mod spawn;
+mod state_changes;
 pub(crate) mod supervisor;
 mod timeline;

@@ -22,9 +22,14 @@ impl Preemption {
     }
 
     /// For a signal that `who` got. Returns whether it is a notice, and so has no other effect.
-    pub fn take(&self, signal: i32, who: impl std::fmt::Display) -> bool {
+    pub fn note_signal(&self, signal: i32, who: impl std::fmt::Display) -> bool {
         let Some(grace) = self.grace.filter(|_| PREEMPTING.contains(&signal)) else { return false };
-        if self.notice.send_if_modified(|notice| notice.is_none() && notice.replace(signal).is_none()) {
+        let is_first = self.notice.send_if_modified(|notice| {
+            let is_first = notice.is_none();
+            notice.get_or_insert(signal);
+            is_first
+        });
+        if is_first {
             let (name, grace) = (signal_name(signal), humantime::format_duration(grace));
             self.console.say(format!(
                 "{who} got {name}, a notice of preemption; the job has {grace} to save and exit"

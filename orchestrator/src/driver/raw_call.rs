@@ -102,6 +102,13 @@ impl RawCall {
         matches!(self.stage, Stage::Sent(_))
     }
 
+    /// See [`SentCall::leave_unread`].
+    pub fn leave_unread(&mut self) {
+        if let Stage::Sent(call) = &mut self.stage {
+            call.leave_unread();
+        }
+    }
+
     /// Waits until it has room in the window, or has failed.
     pub fn poll_admitted(&mut self, cx: &Context<'_>) -> Poll<()> {
         self.send_if_unsent();

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use rankwise_node::os::limits;
-use rankwise_proto::error::{Error, ErrorKind, Report, list_of};
+use rankwise_proto::error::{Error, ErrorKind, Report};
 use rankwise_proto::messages::head::Want;
 use rankwise_proto::resources::RankPlacement;
 
+use super::checkpoint::obstacle;
 use super::device_group::DeviceGroup;
 use super::job::Job;
 
 /// Call it on the control runtime.
 pub(crate) async fn resize(job: &Job, name: &str, ranks: usize) -> Result<(), Error> {
     let services = job.services();
-    let _turn = services.state_changes.lock().await;
+    let _resizing = services.resizing.lock().await;
     let group = job.group_named(name)?;
     let from = group.world_size();
     check(job, &group, ranks).map_err(|problem| {
@@ -28,23 +29,21 @@ pub(crate) async fn resize(job: &Job, name: &str, ranks: usize) -> Result<(), Er
             reserve(&group, ranks).await?;
             limits::make_room_for_ranks(services.ranks_by_node().values().sum());
         }
-        let resized = services.warn_while(group.shared.resize(ranks), |waited| {
-            let backlogs = group.shared.backlogs();
-            let busy: Vec<usize> = (0..backlogs.len()).filter(|&rank| backlogs[rank].calls > 0).collect();
-            let obstacle = match busy.is_empty() {
-                true => String::new(),
-                false => format!(
-                    "; it waits for earlier calls and streams to end, and there are calls on {}",
-                    list_of("rank", busy)
-                ),
-            };
-            format!("group `{name}`: the resize to {ranks} ranks has taken {waited} so far{obstacle}")
-        });
+        // Only now, so that a wait for devices holds up no checkpoint.
+        let own = format!("the resize of `{name}` to {ranks} ranks");
+        let resized = async {
+            let _turn = services.state_changes.take(&own).await;
+            group.shared.resize(ranks).await
+        };
+        let resized = services
+            .warn_while(resized, |waited| format!("{own} has taken {waited} so far{}", obstacle(job, &own)));
         let Err(report) = resized.await else { return Ok(()) };
+        let outcome = match group.shared.with_state(|state| state.check_none_lost()) {
+            Ok(()) => format!("the group keeps its {from} ranks"),
+            Err(loss) => format!("the group is lost at its old size too: {}", loss.message),
+        };
         let group_name = report.group.clone().or_else(|| Some(name.to_owned()));
-        Err(group
-            .explain(Report { group: group_name, ..report.note(format!("the group keeps its {from} ranks")) })
-            .await)
+        Err(group.explain(Report { group: group_name, ..report.note(outcome) }).await)
     };
     let result = work.await;
     let is_there = job.group_named(name).is_ok_and(|now| Arc::ptr_eq(&now, &group));

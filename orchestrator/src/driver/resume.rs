@@ -13,7 +13,7 @@ use rankwise_proto::state::StateFile;
 use rankwise_transport::payload::file::{self, FileError};
 use rankwise_transport::payload::{CodecError, Payload};
 
-use super::checkpoint::{snapshot_in, stateful_objects};
+use super::checkpoint::{obstacle, snapshot_in, stateful_objects};
 use super::device_group::DeviceGroup;
 use super::job::Job;
 use crate::checkpoints::Checkpoint;
@@ -65,22 +65,31 @@ impl From<FileError> for Failed {
 pub(crate) async fn resume(job: &Job) -> Result<Option<DriverState>, Error> {
     let services = job.services();
     let work = async {
-        let _turn = services.state_changes.lock().await;
-        let objects = stateful_objects(job)?;
-        let state = go_to_latest(job, &objects).await?;
+        let _turn = services.state_changes.take("`resume`").await;
         let groups = job.groups()?;
+        let awaits_resume =
+            |group: &Arc<DeviceGroup>| group.shared.with_state(|state| !state.awaiting_resume().is_empty());
+        // Each further round follows a restart that could not read its checkpoint, and so a loss.
+        let state = loop {
+            groups.iter().try_for_each(|group| group.prepare_to_resume())?;
+            match go_to_latest(job, &stateful_objects(job)?).await {
+                Err(_) if groups.iter().any(awaits_resume) => {}
+                outcome => break outcome?,
+            }
+        };
         let is_first = !services.has_resumed.swap(true, Ordering::Relaxed);
         let is_untouched = is_first
             && !groups.iter().any(|group| group.shared.with_state(|state| state.has_been_restarted()));
         if state.is_none() && !is_untouched {
             try_join_all(groups.iter().map(|group| group.start_afresh())).await?;
         }
-        for group in groups {
-            group.shared.with_state(|state| state.settle_stateless());
-        }
+        // Or the program's next `across` could come before a hook's call, and wait for that hook.
+        try_join_all(groups.iter().map(|group| group.finish_resuming())).await?;
         Ok(state)
     };
-    services.warn_while(work, |waited| format!("`resume` has taken {waited} so far")).await
+    services
+        .warn_while(work, |waited| format!("`resume` has taken {waited} so far{}", obstacle(job, "`resume`")))
+        .await
 }
 
 async fn go_to_latest(job: &Job, objects: &Objects) -> Result<Option<DriverState>, Error> {
@@ -98,6 +107,7 @@ async fn go_to_latest(job: &Job, objects: &Objects) -> Result<Option<DriverState
         let path = folder.committed(number);
         match go_to(job, objects, path.clone()).await {
             Ok(state) => {
+                dir.has_had_checkpoint.store(true, Ordering::Relaxed);
                 for problem in damage {
                     services.console.warn(format_args!("{problem}; resuming from {}", path.display()));
                 }
@@ -110,8 +120,11 @@ async fn go_to_latest(job: &Job, objects: &Objects) -> Result<Option<DriverState
             Err(Failed::Otherwise(failure)) => return Err(failure),
         }
     }
-    if damage.is_empty() {
+    if damage.is_empty() && !dir.has_had_checkpoint.load(Ordering::Relaxed) {
         return Ok(None);
+    }
+    if damage.is_empty() {
+        damage.push("this job has had one there, and it is gone".to_owned());
     }
     let problem = format!(
         "no checkpoint in {} is whole; bring a copy back, or move them away to start afresh",

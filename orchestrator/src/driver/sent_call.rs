@@ -203,6 +203,17 @@ impl SentCall {
         self.free_function.take_if(|_| is_over).map(|object| object.stop().boxed())
     }
 
+    /// The program will not learn its outcome, which therefore tells it of no restart.
+    pub(super) fn leave_unread(&mut self) {
+        match &mut self.awaiting {
+            Awaiting::Whole(ticket) => ticket.is_unread = true,
+            Awaiting::Chunks { newest, running, .. } => {
+                newest.iter_mut().chain(running).for_each(|chunk| chunk.ticket.is_unread = true);
+            }
+            Awaiting::Nothing => {}
+        }
+    }
+
     /// Cancels whatever of it is still queued or running.
     pub(super) fn abandon(&mut self) {
         self.awaiting = Awaiting::Nothing;

@@ -21,6 +21,7 @@ use super::diagnosis::Diagnosis;
 use super::directories::Directories;
 use super::head_client::HeadClient;
 use super::preemption::Preemption;
+use super::state_changes::StateChanges;
 use super::timeline::Timeline;
 use crate::config::{Config, Settings};
 
@@ -42,7 +43,9 @@ pub(crate) struct JobServices {
     pub preemption: Preemption,
     pub(super) checkpoint_dir: CheckpointDir,
     /// Checkpoints, resumes, restores and resizes take turns.
-    pub(super) state_changes: tokio::sync::Mutex<()>,
+    pub(super) state_changes: StateChanges,
+    /// Held for all of a resize, and while a colocated group is placed.
+    pub(super) resizing: tokio::sync::Mutex<()>,
     pub(super) has_resumed: AtomicBool,
     pub(super) failures: Mutex<VecDeque<FailureView>>,
     pub(super) placements: Mutex<HashMap<String, Arc<[RankPlacement]>>>,

@@ -132,14 +132,14 @@ impl Spawn {
         let mut taken = try_join_all(takes).await?;
         let results = taken.iter_mut().map(|one| std::mem::take(&mut one.completed.results));
         let snapshots = results.map(|results| Snapshot::in_memory(STATE_CODEC, layout, results)).collect();
-        let kept = SharedGroup::keep_snapshots(&taken, Some(snapshots));
+        let kept = SharedGroup::keep_snapshots(&taken, snapshots);
         kept.map_err(|report| report.in_function(self.schema.function_name(function)).into())
     }
 
     async fn restore_all(&self) -> Result<(), Error> {
         self.snapshot_functions()?;
         refuse_in_hook("restore")?;
-        let _turn = self.homes[0].group.services.state_changes.lock().await;
+        let _turn = self.homes[0].group.services.state_changes.take("a `restore`").await;
         let mut restores = Vec::new();
         for group in self.groups() {
             let kept = group.shared.with_state(|state| state.snapshot(self.object).map(Option::<&_>::cloned));

@@ -62,6 +62,7 @@ impl UntypedCall {
     /// Lets it run to its end with nobody waiting. A failure becomes a warning.
     pub fn detach(mut self) {
         let Ok(data) = DATA.handle() else { return };
+        self.raw.leave_unread();
         data.spawn(async move {
             if let Err(error) = std::future::poll_fn(|cx| self.raw.poll_answered(cx)).await
                 && error.kind() != ErrorKind::Stopped

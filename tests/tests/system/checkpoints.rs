@@ -12,6 +12,18 @@ use rustix::process::Signal;
 
 pub const CHECKPOINTER: &str = env!("CARGO_BIN_EXE_checkpointer");
 
+struct Stateless;
+
+#[rankwise::worker]
+impl Stateless {
+    fn new(_ctx: &rankwise::Context) -> Self {
+        Self
+    }
+
+    #[function]
+    fn ping(&self) {}
+}
+
 async fn start(config: ConfigBuilder, folder: &Path) -> Cluster {
     Cluster::start(config.checkpoint_dir(folder).build().unwrap()).await.unwrap()
 }
@@ -103,13 +115,13 @@ async fn a_damaged_checkpoint_is_passed_over_and_with_none_whole_there_is_no_fre
     };
     let cut = |file: &Path| fs::write(file, "RANK").unwrap();
     let remove = |file: &Path| fs::remove_file(file).unwrap();
-    let damage: [(&str, &dyn Fn(&Path)); 6] = [
-        ("0.1.state", &flip),
-        ("0.0.state", &cut),
-        ("0.1.state", &remove),
-        ("manifest.json", &flip),
-        ("manifest.json", &remove),
-        ("driver.state", &flip),
+    let damage = [
+        ("0.1.state", flip as fn(&Path)),
+        ("0.0.state", cut),
+        ("0.1.state", remove),
+        ("manifest.json", flip),
+        ("manifest.json", remove),
+        ("driver.state", flip),
     ];
     for (whole, (file, harm)) in (0..6_u64).rev().zip(damage) {
         harm(&committed(folder.path())[whole as usize].join(file));
@@ -267,4 +279,57 @@ fn rl_loop_ends_with_the_same_weights_after_kills_in_each_group_and_of_the_drive
         assert_eq!((status, output.contains("resuming")), (Some(0), is_resumed), "{output}");
     }
     assert_eq!(latest_hashes(disturbed.path()), latest_hashes(undisturbed.path()));
+}
+
+#[rankwise::test]
+async fn a_checkpoint_that_a_restart_cannot_read_is_passed_over_and_costs_no_further_restart() {
+    let folder = tempfile::tempdir().unwrap();
+    let cluster = start(cpu(2, 2), folder.path()).await;
+    let counter = CounterGroup::spawn(&cluster, 0).await.unwrap();
+    let model = ModelGroup::spawn(&cluster, 9).await.unwrap();
+    for step in 1..=2_u64 {
+        futures::try_join!(counter.add(1), model.add(1)).unwrap();
+        cluster.checkpoint(&step).await.unwrap();
+    }
+    fs::write(committed(folder.path())[1].join("0.1.state"), "").unwrap();
+    for _ in 0..2 {
+        testing::kill(&counter, 0).await.unwrap();
+        assert_eq!(cluster.resume().await.unwrap(), Some(1_u64));
+        assert_eq!(futures::try_join!(counter.add(0), model.add(0)).unwrap(), (vec![1, 1001], vec![1, 1]));
+    }
+}
+
+#[rankwise::test]
+async fn resume_fails_while_a_group_with_no_state_has_no_restart_left() {
+    let folder = tempfile::tempdir().unwrap();
+    let cluster = start(cpu(1, 0).group(GroupConfig::new("reward", Device::Cpu)), folder.path()).await;
+    let reward = StatelessGroup::spawn_in(&cluster, "reward").await.unwrap();
+    cluster.checkpoint(&1_u64).await.unwrap();
+    testing::kill(&reward, 0).await.unwrap();
+    assert!(reward.ping().await.is_err());
+    let refusal = cluster.resume::<u64>().await.unwrap_err();
+    assert_eq!((refusal.kind(), refusal.group()), (ErrorKind::WorkerLost, Some("reward")));
+    reward.restart().await.unwrap();
+    assert_eq!(cluster.resume().await.unwrap(), Some(1_u64));
+}
+
+#[rankwise::test]
+async fn neither_an_emptied_folder_nor_a_checkpoint_named_as_the_folder_is_a_fresh_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let cluster = start(cpu(1, 0), folder.path()).await;
+    cluster.checkpoint(&1_u64).await.unwrap();
+    let checkpoint = committed(folder.path()).remove(0);
+    let mistaken = start(cpu(1, 0), &checkpoint).await;
+    assert_says!(mistaken.resume::<u64>().await.unwrap_err(), "is itself a checkpoint");
+    assert_says!(list(&checkpoint).1, "whole");
+    fs::remove_dir_all(checkpoint).unwrap();
+    assert_says!(cluster.resume::<u64>().await.unwrap_err(), "it is gone");
+    // A number is never used twice, since a rank may still be writing under it.
+    cluster.checkpoint(&2_u64).await.unwrap();
+    assert_eq!(latest_number(folder.path()), 2);
+
+    fs::remove_dir_all(folder.path()).unwrap();
+    let other = start(cpu(1, 0), folder.path()).await;
+    other.checkpoint(&99_u64).await.unwrap();
+    assert_says!(cluster.resume::<u64>().await.unwrap_err(), "is using it");
 }

@@ -56,6 +56,7 @@ pub fn serve(identity: Identity, lane: LaneEnd, agent: UnixStream, find_type: Fi
         UnhandledSignals::listen(signals::ENDING.into_iter().chain(signals::OF_THE_PROGRAM))?
             .but_for_the_parent()
     };
+    signals::unblock_preempting();
     control.spawn(endpoint.run(agent, signals));
 
     // Tasks that the user spawns keep running between calls, on this runtime's one thread.

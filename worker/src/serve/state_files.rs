@@ -54,9 +54,13 @@ pub(super) fn load(argument: Payload, layout: StateLayout) -> Result<Payload, Fa
 }
 
 fn read(stored: &StateFile) -> Result<Payload, Failure> {
-    let folder = Path::new(&stored.path).parent().unwrap_or(Path::new("")).display();
-    file::read(stored)
-        .map_err(|cause| failure(format_args!("the checkpoint {folder} cannot be used: {cause}")))
+    let folder = Path::new(&stored.path).parent().unwrap_or(Path::new(""));
+    file::read(stored).map_err(|cause| match folder.exists() {
+        true => failure(format_args!("the checkpoint {} cannot be used: {cause}", folder.display())),
+        false => {
+            failure(format_args!("the checkpoint {} is gone, or its node does not see it", folder.display()))
+        }
+    })
 }
 
 /// Gives what is wrong with each of the files that is damaged.

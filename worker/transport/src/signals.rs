@@ -63,6 +63,30 @@ extern "C" fn on_signal(number: c_int, info: *mut libc::siginfo_t, _: *mut c_voi
     }
 }
 
+fn mask_preempting(how: c_int) {
+    // SAFETY: all zeroes is an empty set, and the calls only read and write that and this thread's mask.
+    unsafe {
+        let mut set: libc::sigset_t = std::mem::zeroed();
+        for number in PREEMPTING {
+            libc::sigaddset(&raw mut set, number);
+        }
+        libc::pthread_sigmask(how, &raw const set, std::ptr::null_mut());
+    }
+}
+
+/// In a process that `spawn` starts, [`PREEMPTING`] signals wait for [`unblock_preempting`].
+pub fn with_preempting_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+    mask_preempting(libc::SIG_BLOCK);
+    let spawned = spawn();
+    unblock_preempting();
+    spawned
+}
+
+/// For this thread, and those that it starts.
+pub fn unblock_preempting() {
+    mask_preempting(libc::SIG_UNBLOCK);
+}
+
 /// A process has at most one.
 pub struct UnhandledSignals(Receiver);
 

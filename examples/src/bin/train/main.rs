@@ -83,7 +83,7 @@ struct Options {
     config: Option<PathBuf>,
     #[arg(long, default_value_t = 300)]
     steps: u64,
-    /// A folder that all nodes see. Without it, checkpoints last only as long as this run
+    /// A folder that all nodes see. With none here or in the config, a temporary one on this node serves
     #[arg(long)]
     checkpoints: Option<PathBuf>,
     /// Kill the last rank before this step
@@ -105,12 +105,12 @@ async fn train(
         // Seeded by the step, so that a step that is made again has the same batch.
         let mut rng = fastrand::Rng::with_seed(step);
         let loss = trainer.step((0..BATCH).map(|_| rng.u32(..TRAINING_DIGITS)).collect()).await?;
-        if step % 50 == 0 {
+        if step.is_multiple_of(50) {
             println!("step {step}: loss {loss:.4}");
         }
         step += 1;
         let is_preempted = cluster.is_preempted();
-        if step % CHECKPOINT_EVERY == 0 || step == options.steps || is_preempted {
+        if step.is_multiple_of(CHECKPOINT_EVERY) || step == options.steps || is_preempted {
             cluster.checkpoint(&step).await?;
         }
         if is_preempted {
@@ -132,7 +132,8 @@ async fn main() -> anyhow::Result<()> {
         None => Config::builder().group(on_cpus).preemption_grace(PREEMPTION_GRACE).build()?,
     };
     let temporary = tempfile::tempdir()?;
-    let folder = options.checkpoints.as_deref().unwrap_or(temporary.path());
+    let folder =
+        options.checkpoints.as_deref().or(config.checkpoint_dir()).unwrap_or(temporary.path()).to_owned();
     let cluster = Cluster::start(config.with_checkpoint_dir(folder)).await?;
     let trainer = TrainerGroup::spawn(&cluster).await?;
 

@@ -86,6 +86,8 @@ enum Life {
     Lost {
         cause: Box<Report>,
         was_built: bool,
+        /// Whether that is because its checkpoint could not be read, so that a resume may bring it back.
+        awaits_resume: bool,
     },
 }
 
@@ -302,14 +304,37 @@ impl<P: Clone + Default> Objects<P> {
     /// The processes are gone, and there is no restart.
     pub fn lose_all(&mut self, cause: &Report) {
         for object in self.by_id.values_mut().filter(|object| !object.is_lost()) {
-            object.life = Life::Lost { cause: Box::new(cause.clone()), was_built: object.is_live() };
+            let (cause, was_built) = (Box::new(cause.clone()), object.is_live());
+            object.life = Life::Lost { cause, was_built, awaits_resume: false };
         }
+    }
+
+    /// These have just been lost, because a checkpoint could not be read.
+    pub fn await_resume(&mut self, ids: &[ObjectId]) {
+        for id in ids {
+            if let Some(Object { life: Life::Lost { awaits_resume, .. }, .. }) = self.by_id.get_mut(id) {
+                *awaits_resume = true;
+            }
+        }
+    }
+
+    pub fn awaiting_resume(&self) -> Vec<ObjectId> {
+        let awaits = |object: &Object<P>| matches!(object.life, Life::Lost { awaits_resume: true, .. });
+        self.by_id.iter().filter(|(_, object)| awaits(object)).map(|(&id, _)| id).collect()
+    }
+
+    /// Why the oldest of those that had been built and are lost is so.
+    pub fn first_loss(&self) -> Option<&Report> {
+        self.by_id.values().find_map(|object| match &object.life {
+            Life::Lost { cause, was_built: true, .. } => Some(&**cause),
+            _ => None,
+        })
     }
 
     /// Has a lost object built again by the next start, unless the processes are of another `language`.
     pub fn revive(&mut self, id: ObjectId, language: Option<Language>) {
         if let Some(object) = self.by_id.get_mut(&id).filter(|_| self.closed.is_none())
-            && let Life::Lost { cause, was_built: true } = &object.life
+            && let Life::Lost { cause, was_built: true, .. } = &object.life
             && language.is_none_or(|language| language == object.blueprint.schema.language)
         {
             self.last_notice += 1;

@@ -225,7 +225,9 @@ impl<P: Clone + Default> Starts<P> {
 fn failed_restart(failure: Report) -> Report {
     let function = failure.function.as_deref().unwrap_or_default();
     let message = format!("failed in `{function}` during a restart: {}", failure.message);
-    Report { kind: ErrorKind::WorkerLost, message, function: None, ..failure }
+    // The group treats a checkpoint that cannot be read in its own way, and only then makes it a loss.
+    let kind = if failure.kind == ErrorKind::Checkpoint { failure.kind } else { ErrorKind::WorkerLost };
+    Report { kind, message, function: None, ..failure }
 }
 
 #[cfg(test)]

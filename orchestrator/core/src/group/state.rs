@@ -239,6 +239,11 @@ impl<P: Clone + Default> GroupState<P> {
         Some(outcome)
     }
 
+    /// As [`Self::take_outcome`], for one that the program will not read. Any news of a restart in it stays owed.
+    pub fn take_unread_outcome(&mut self, key: CallKey) -> Option<Outcome<P>> {
+        self.table.take_outcome(key).map(|(outcome, _)| outcome)
+    }
+
     /// The caller no longer wants the outcome, after which `key` is void.
     pub fn abandon(&mut self, key: CallKey) {
         self.table.abandon(key);

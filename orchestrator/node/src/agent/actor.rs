@@ -189,7 +189,7 @@ impl Actor for Agent {
                 state.evict(None);
                 state.leaving.get_or_insert(status);
             }
-            Message::Signalled { signal, ends_node } => state.on_signal(signal, ends_node, &myself),
+            Message::Signalled { signal, ends_node } => state.on_signal(signal, ends_node, self, &myself),
             Message::PreemptionOver(signal) => state.leave_for(signal),
             Message::HeadSignalled(signal, cleared) => {
                 state.wind_down(LeaveCause { signal, is_of_head: true });
@@ -312,8 +312,13 @@ impl State {
         }
     }
 
-    fn on_signal(&mut self, signal: i32, ends_node: bool, myself: &ActorRef<Message>) {
-        let grace_of = |job: &Job| job.context.spec.preemption_grace.filter(|_| PREEMPTING.contains(&signal));
+    fn on_signal(&mut self, signal: i32, ends_node: bool, agent: &Agent, myself: &ActorRef<Message>) {
+        // A job whose ranks have left a standing node loses nothing with it.
+        let with_ranks: Vec<JobId> = self.launches.keys().map(|&(job, _)| job).collect();
+        let grace_of = |job: &Job| {
+            let is_hit = !agent.is_standing || with_ranks.contains(&job.context.spec.job);
+            job.context.spec.preemption_grace.filter(|_| is_hit && PREEMPTING.contains(&signal))
+        };
         for job in self.jobs.values().filter(|job| grace_of(job).is_some()) {
             job.context.driver.send(&FromAgent::Preempted(signal));
         }

@@ -17,6 +17,7 @@ use rankwise_transport::limits::{self, Shortage};
 use rankwise_transport::link::{self, Closed, Sender, Side};
 use rankwise_transport::net::handover;
 use rankwise_transport::runtime::Task;
+use rankwise_transport::signals::with_preempting_blocked;
 use rustix::process::Pid;
 
 use super::gpus;
@@ -188,9 +189,13 @@ impl Worker {
             move || ended(WorkerEvent::OutputEnded),
         )?;
         socket.set_nonblocking(true)?;
+        command.stderr(their_stderr);
 
         // Nothing below can fail, so a process that was started is always known.
-        let child = command.stderr(their_stderr).spawn().map_err(limits::of_spawn)?;
+        let mut spawn = || command.spawn().map_err(limits::of_spawn);
+        // A notice must not end a rank that has yet to install its handlers.
+        let child =
+            if context.spec.preemption_grace.is_some() { with_preempting_blocked(spawn)? } else { spawn()? };
         let pid = Pid::from_child(&child);
         let watched = context.clone();
         let identity = Identity { group: group.clone(), position: setup.position, listen: context.listen };

@@ -165,27 +165,30 @@ impl SharedGroup {
         })
     }
 
-    /// Every group keeps its objects' `snapshots`, one for each of `taken`, or none does. Without any, it only
-    /// tells whether they could be kept now.
-    pub fn keep_snapshots(
-        taken: &[Taken<'_>],
-        snapshots: Option<Vec<Snapshot<Payload>>>,
-    ) -> Result<(), Box<Report>> {
+    /// Whether [`Self::keep_snapshots`] would succeed now.
+    pub fn check_snapshots(taken: &[Taken<'_>]) -> Result<(), Box<Report>> {
+        taken.iter().try_for_each(|Taken { group, object, completed }| {
+            group.with_state(|state| state.check_snapshot(*object, completed))
+        })
+    }
+
+    /// Every group keeps its objects' `snapshots`, one for each of `taken`, or none does.
+    pub fn keep_snapshots(taken: &[Taken<'_>], snapshots: Vec<Snapshot<Payload>>) -> Result<(), Box<Report>> {
         // One order of locking prevents deadlock. Neither step has actions, so no turn has to be finished.
-        let groups: BTreeMap<*const Self, &Self> =
-            taken.iter().map(|one| (std::ptr::from_ref(one.group), one.group)).collect();
-        let mut locked: BTreeMap<_, _> =
-            groups.into_iter().map(|(key, group)| (key, group.locked.lock())).collect();
-        for Taken { group, object, completed } in taken {
-            if let Some(locked) = locked.get_mut(&std::ptr::from_ref(*group)) {
-                locked.dispatcher.state.check_snapshot(*object, completed)?;
+        let mut by_group: BTreeMap<*const Self, Vec<_>> = BTreeMap::new();
+        for (one, snapshot) in taken.iter().zip(snapshots) {
+            by_group.entry(one.group).or_default().push((one, snapshot));
+        }
+        let mut locked: Vec<_> =
+            by_group.into_values().map(|own| (own[0].0.group.locked.lock(), own)).collect();
+        for (group, own) in &mut locked {
+            for (one, _) in own {
+                group.dispatcher.state.check_snapshot(one.object, &one.completed)?;
             }
         }
-        for (Taken { group, object, completed }, snapshot) in
-            taken.iter().zip(snapshots.into_iter().flatten())
-        {
-            if let Some(locked) = locked.get_mut(&std::ptr::from_ref(*group)) {
-                locked.dispatcher.state.keep_snapshot(*object, completed, snapshot);
+        for (mut group, own) in locked {
+            for (one, snapshot) in own {
+                group.dispatcher.state.keep_snapshot(one.object, &one.completed, snapshot);
             }
         }
         Ok(())

@@ -16,11 +16,13 @@ pub(crate) struct Ticket {
     group: Arc<SharedGroup>,
     /// Absent once the outcome is taken.
     key: Option<CallKey>,
+    /// Whether the program has let go of the call, and will not learn its outcome.
+    pub is_unread: bool,
 }
 
 impl Ticket {
     pub fn new(group: &Arc<SharedGroup>, key: CallKey) -> Self {
-        Self { group: group.clone(), key: Some(key) }
+        Self { group: group.clone(), key: Some(key), is_unread: false }
     }
 
     /// Waits until `look` finds something.
@@ -70,7 +72,11 @@ impl Ticket {
             let next = state.take_next_chunk(key);
             (next.is_some() || !state.call(key).awaits_next_chunk()).then_some(next)
         }));
-        Poll::Ready(next.map(|key| Self::new(&self.group, key)))
+        Poll::Ready(next.map(|key| Self {
+            group: self.group.clone(),
+            key: Some(key),
+            is_unread: self.is_unread,
+        }))
     }
 
     /// Waits until a stream is open on all ranks or has an item, and gives true, or until its call has ended.
@@ -102,7 +108,10 @@ impl Future for Ticket {
     type Output = Outcome<Payload>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let outcome = ready!(self.poll_for(cx, GroupState::take_outcome));
+        let outcome = ready!(self.poll_for(cx, |state, key| match self.is_unread {
+            true => state.take_unread_outcome(key),
+            false => state.take_outcome(key),
+        }));
         self.key = None;
         Poll::Ready(outcome)
     }

@@ -204,8 +204,8 @@ impl Supervisor {
         async move {
             let words = |waited| {
                 format!(
-                    "group `{name}`: its calls have waited {waited} for an `on_restart` hook; only calls through a \
-                     handle on the hook's own thread go first"
+                    "group `{name}`: its calls have waited {waited} for an `on_restart` hook; it would wait for ever \
+                     for a call to this group from another thread, or behind an `across` with this group"
                 )
             };
             Some(GroupEvent::HooksRan { start, result: services.warn_while(running, words).await })

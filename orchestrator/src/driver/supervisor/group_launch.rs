@@ -158,8 +158,8 @@ impl GroupLaunch {
             let Some(launch) = watched.upgrade() else { return };
             match event {
                 NodeEvent::Said(rank, FromWorker::Signalled(signal)) => {
-                    let is_notice =
-                        preemption.take(signal, format_args!("rank {rank} of group `{}`", launch.group));
+                    let is_notice = preemption
+                        .note_signal(signal, format_args!("rank {rank} of group `{}`", launch.group));
                     if !is_notice && ENDING.contains(&signal) {
                         on_loss(launch.rank_signalled(rank, signal));
                     }

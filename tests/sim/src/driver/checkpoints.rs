@@ -53,6 +53,10 @@ impl Checkpoints {
 
     pub fn resume(&mut self, program: &mut Program<'_, '_>) {
         program.world.cx.count(Section::Call, "resume");
+        for object in program.group.awaiting_resume() {
+            program.world.cx.count(Section::Reached, "resume after an unreadable checkpoint");
+            check!(Restored, start_afresh(program, object), "{object:?} awaits a resume in vain");
+        }
         let objects: Vec<ObjectId> =
             program.group.stateful_objects().iter().map(|object| object.id).collect();
         if let Some(mut states) = self.on_disk.clone() {
@@ -60,13 +64,8 @@ impl Checkpoints {
             self.go_back(program, Task::Resuming(states));
         } else if program.group.has_been_restarted() {
             for object in objects {
-                let next_process = program.world.history.next_process();
-                if program.world.history.object(object).is_built()
-                    && program.group.forget_snapshot(object).is_ok()
-                {
+                if program.world.history.object(object).is_built() && start_afresh(program, object) {
                     program.world.cx.count(Section::Reached, "resume without a checkpoint");
-                    program.world.history.object(object).on_snapshot_forgotten(next_process);
-                    program.restart(object);
                 }
             }
         }
@@ -165,6 +164,17 @@ impl Checkpoints {
     pub fn forget_files(&mut self) {
         self.on_disk = None;
     }
+}
+
+/// Returns whether the group allows it.
+fn start_afresh(program: &mut Program<'_, '_>, object: ObjectId) -> bool {
+    if program.group.forget_snapshot(object).is_err() {
+        return false;
+    }
+    let next_process = program.world.history.next_process();
+    program.world.history.object(object).on_snapshot_forgotten(next_process);
+    program.restart(object);
+    true
 }
 
 /// All at one moment, since a loss between two would be news to the first object's callers.

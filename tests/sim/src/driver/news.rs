@@ -50,7 +50,8 @@ pub(super) fn put_into_words(launches: &mut Launches, world: &mut World<'_>, new
         }
         News::Lost { process, cause, is_real } => {
             let Launched { start, replica, is_abandoned, .. } = launches.process(process);
-            let record = LossRecord { is_real: is_real && !is_abandoned, allows_restart: true, node: None };
+            let allows_restart = cause.kind != ErrorKind::Checkpoint;
+            let record = LossRecord { is_real: is_real && !is_abandoned, allows_restart, node: None };
             let cause = world.history.add_loss(*cause, record);
             GroupEvent::Lost { start: launches.start(start).id, replica, cause, reach: Reach::Rank }
         }

@@ -201,7 +201,7 @@ impl Supervisor {
                     });
                 }
             }
-            SupervisorEvent::Explained { start, replica, cause } => {
+            SupervisorEvent::Explained { start, replica, mut cause } => {
                 let is_blamed = |launched: &Launched| {
                     let is_whole = self.launches.start(start).replica.is_none();
                     (launched.start, Some(launched.rank)) == (start, cause.rank)
@@ -216,6 +216,9 @@ impl Supervisor {
                 let process = blamed[0].process;
                 let is_real =
                     world.cluster.has_failed_a_rebuild(process) || !world.cluster.is_running(process);
+                if self.launches.start(start).replica.is_none() && world.cx.one_in(2) {
+                    cause.kind = ErrorKind::Checkpoint;
+                }
                 self.report_loss(process, cause, is_real);
             }
             SupervisorEvent::HangTraced { call, process, cause } => {

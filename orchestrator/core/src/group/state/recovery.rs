@@ -20,11 +20,15 @@ impl<P: Clone + Default> GroupState<P> {
         &mut self,
         now: Instant,
         (start, replica): (StartId, usize),
-        cause: Report,
+        mut cause: Report,
         reach: Reach,
     ) {
         if !self.starts.is_current(start, replica) {
             return;
+        }
+        let lacks_checkpoint = cause.kind == ErrorKind::Checkpoint;
+        if lacks_checkpoint {
+            cause.kind = ErrorKind::WorkerLost;
         }
         match self.phase {
             Phase::Starting | Phase::Serving => {}
@@ -38,12 +42,26 @@ impl<P: Clone + Default> GroupState<P> {
         if reach != Reach::Cluster && self.is_trying_new_size() {
             return self.restart_at_old_size(cause);
         }
+        // Another try would read the same files. It is worth it only while other replicas serve.
+        if lacks_checkpoint && !self.restarts_replicas() {
+            return self.await_resume(cause);
+        }
         match self.count_loss(now, Some(start), cause, reach) {
             (cause, Some(pause)) if self.restarts_replicas() => {
                 self.lose_replica(now, (start, replica), cause, (pause, StopMode::Abandon))
             }
+            (cause, None) if lacks_checkpoint => self.await_resume(cause),
             (cause, restart) => self.lose_group(cause, restart),
         }
+    }
+
+    fn await_resume(&mut self, cause: Report) {
+        let live = self.objects.live();
+        self.lose_group(
+            cause.note("`resume` brings the group back, from the latest checkpoint that is whole"),
+            None,
+        );
+        self.objects.await_resume(&live);
     }
 
     fn is_trying_new_size(&self) -> bool {

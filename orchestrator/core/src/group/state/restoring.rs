@@ -8,6 +8,7 @@ use rankwise_proto::messages::call::Action;
 
 use super::{GroupState, Phase};
 use crate::group::io::ProcessAction;
+use crate::group::loads::Availability;
 use crate::group::objects::StatefulObject;
 use crate::group::snapshot::Snapshot;
 use crate::group::submission::{CallKey, CallKind, Completed, Part, Submission};
@@ -41,7 +42,23 @@ impl<P: Clone + Default> GroupState<P> {
 
     /// From now on, a restart leaves the object as its constructor makes it.
     pub fn forget_snapshot(&mut self, object: ObjectId) -> Result<(), Box<Report>> {
-        self.check_present(object).map(|()| self.objects.forget_snapshot(object))
+        if !self.awaiting_resume().contains(&object) {
+            self.check_present(object)?;
+        }
+        self.objects.forget_snapshot(object);
+        Ok(())
+    }
+
+    /// The objects that were given up because a restart could not read their checkpoint. A resume has each forget
+    /// its snapshot, and restarts it.
+    pub fn awaiting_resume(&self) -> Vec<ObjectId> {
+        self.objects.awaiting_resume()
+    }
+
+    /// Fails if an object has been given up, whether or not it has a `#[snapshot]`.
+    pub fn check_none_lost(&self) -> Result<(), Box<Report>> {
+        let named = |cause: &Report| Box::new(cause.clone().in_group(&self.settings.name));
+        self.objects.first_loss().map(named).map_or(Ok(()), Err)
     }
 
     fn check_present(&self, object: ObjectId) -> Result<(), Box<Report>> {
@@ -95,6 +112,17 @@ impl<P: Clone + Default> GroupState<P> {
             self.objects.keep_snapshot(object, restored.sequence, snapshot);
         }
         true
+    }
+
+    /// A call that ends when the ranks that are being restarted serve again. `None` if there are none.
+    pub fn ping_restarting_ranks(&self) -> Option<Submission<P>> {
+        let mut ping = self.own_call(*self.objects.live().first()?, Action::Ping, "resume", Vec::new());
+        let serves = |rank| {
+            matches!(self.phase, Phase::Serving)
+                && self.table.admission.loads.availability(rank) == Availability::All
+        };
+        ping.parts.retain(|part| !serves(part.rank));
+        (!ping.parts.is_empty()).then_some(ping)
     }
 
     /// The program has gone back to a point of its own choice. So a restart is no news for objects that keep no state.

@@ -1,6 +1,6 @@
 use super::*;
 use crate::group::fixtures::*;
-use crate::group::io::{GroupEvent, StopReason};
+use crate::group::io::{GroupEvent, Reach, StopReason};
 use crate::group::state::bench::Bench;
 
 /// Up to where the object is built again.
@@ -78,4 +78,46 @@ fn an_object_that_comes_back_during_anothers_stop_counts_as_restarted() {
     bench.actions();
     bench.answer();
     assert_eq!(bench.stopped(), ["start None 1"]);
+}
+
+#[test]
+fn a_restart_that_cannot_read_its_checkpoint_is_not_tried_again_and_waits_for_a_resume() {
+    let mut bench = Bench::serving(2, false);
+    bench.lose(1);
+    bench.stopped();
+    bench.tell(100, GroupEvent::Timeout);
+    bench.started();
+    let cause = Report { kind: ErrorKind::Checkpoint, ..loss_of(0) };
+    bench.tell(100, GroupEvent::Lost { start: bench.start, replica: 0, cause, reach: Reach::Rank });
+    bench.stopped();
+    assert_eq!(bench.error_of(retry_to(&[0])), Some(ErrorKind::WorkerLost));
+    assert!(bench.group.check_none_lost().is_err());
+    assert_eq!(bench.group.awaiting_resume(), [OBJECT]);
+
+    bench.group.forget_snapshot(OBJECT).unwrap();
+    bench.group.restart(millis(100), OBJECT);
+    assert!(bench.group.check_none_lost().is_ok() && bench.group.awaiting_resume().is_empty());
+    assert_eq!(bench.group.policy.used(), 1);
+}
+
+#[test]
+fn a_ping_goes_to_the_replica_that_is_restarting_and_waits_for_its_hooks() {
+    let mut bench = Bench::serving(1, true);
+    bench.group.add_hook(OBJECT);
+    assert!(bench.group.ping_restarting_ranks().is_none());
+    bench.replace_replica(1);
+    assert_eq!(bench.answer(), ["hooks"]);
+    bench.group.submit(bench.group.ping_restarting_ranks().unwrap());
+    assert_eq!(bench.actions(), [""; 0]);
+    assert_eq!(bench.tell(1000, GroupEvent::HooksRan { start: bench.start, result: Ok(()) }), ["send [1]"]);
+    assert!(bench.group.ping_restarting_ranks().is_none());
+}
+
+#[test]
+fn an_outcome_that_nobody_reads_tells_of_no_restart() {
+    let mut bench = Bench::serving(1, false);
+    let key = bench.group.submit(call_to(&[0, 1]));
+    rebuilt_after_a_loss(&mut bench);
+    assert!(bench.group.take_unread_outcome(key).unwrap().is_err());
+    assert_eq!(bench.error_of(call_to(&[0])), Some(ErrorKind::Restarted));
 }
