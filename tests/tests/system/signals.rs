@@ -184,10 +184,10 @@ fn a_daemon_stays_its_own_rank_s_when_the_ranks_end_together() {
         let ranks =
             driver.bring_up(&yaml("device: CPU, ranks: 2", "shutdown_grace: 5s, liveness_timeout: 1h"));
         driver.order(&Order::Act(Act::Daemonize(daemon).on(owner)));
-        // A rank exits only on its agent's word, so that must have come before the agent is stopped.
-        let told = Act::AwaitCancel.then(Act::Touch(dropping.clone()));
-        driver.order(&Order::OnDrop(told.then(Act::Await(go.clone()))));
-        driver.dismiss();
+        driver.order(&Order::OnDrop(Act::Touch(dropping.clone()).then(Act::Await(go.clone()))));
+        // A rank exits only on its agent's word. This call holds the drop back until that has come.
+        driver.order(&Order::Begin(Act::AwaitCancel));
+        driver.send(&Order::Exit(0));
         await_touch(&dropping, 2);
         processes::signal(ranks[0].agent, Signal::STOP);
         std::fs::write(go, "").unwrap();
