@@ -38,7 +38,11 @@ type DealNumbers<T> = fn(&T, &[usize], &mut [Encoder]) -> Option<Result<(), Code
 
 /// The codec of `T`.
 pub fn codec<T: Value>() -> ValueCodec<T> {
-    ValueCodec { put: Encoder::put, deal_numbers: Encoder::deal_numbers, take: |decoder| decoder.take() }
+    ValueCodec {
+        put: Encoder::put,
+        deal_numbers: |value, sizes, encoders| Encoder::deal_numbers(value, sizes, encoders),
+        take: |decoder| decoder.take(),
+    }
 }
 
 /// The codec of a `T` that a Python worker returns.

@@ -41,6 +41,11 @@ fn refusal(name: &str, cause: &CodecError) -> Unsendable {
     Unsendable(format!("argument `{name}` cannot be sent: {cause}"))
 }
 
+#[expect(clippy::needless_pass_by_value, reason = "it is for `map_err`")]
+fn uncuttable(cause: SplitError) -> Unsendable {
+    Unsendable(cause.to_string())
+}
+
 /// One argument of a sliced call.
 pub trait Column: Send {
     /// Its number of items.
@@ -79,9 +84,7 @@ impl<T: Split + Send + 'static> Column for CutColumn<T> {
     fn cut(self: Box<Self>, sizes: &[usize]) -> Result<Vec<Box<dyn Column>>, Unsendable> {
         let Self { name, codec, value } = *self;
         let mut cut: Vec<Box<dyn Column>> = Vec::new();
-        for value in
-            columns::cut_exactly(&name, value, sizes).map_err(|cause| Unsendable(cause.to_string()))?
-        {
+        for value in columns::cut_exactly(&name, value, sizes).map_err(uncuttable)? {
             cut.push(Box::new(Self { name: name.clone(), codec, value }));
         }
         Ok(cut)
@@ -96,8 +99,7 @@ impl<T: Split + Send + 'static> Column for CutColumn<T> {
         if let Some(dealt) = (codec.deal_numbers)(&value, sizes, encoders) {
             return dealt.map_err(|cause| refusal(&name, &cause));
         }
-        let parts =
-            columns::cut_exactly(&name, value, sizes).map_err(|cause| Unsendable(cause.to_string()))?;
+        let parts = columns::cut_exactly(&name, value, sizes).map_err(uncuttable)?;
         parts.into_iter().zip(encoders).try_for_each(|(part, encoder)| put(encoder, &name, &codec, &part))
     }
 }

@@ -45,25 +45,27 @@ pub trait Flatten: Sized {
 
 #[diagnostic::do_not_recommend]
 impl<T: Split> Flatten for T {
-    fn flatten(parts: Vec<Self>, idle: &[bool]) -> Collected<Self> {
+    fn flatten(mut parts: Vec<Self>, idle: &[bool]) -> Collected<Self> {
         // A rank that got nothing and returned nothing has no say, so it may return `None` beside others' `Some`.
         let has_say = |at: usize, part: &T| {
             at == 0 || idle.get(at) != Some(&true) || !matches!(part.item_count(), Ok(None | Some(0)))
         };
-        T::join(
-            parts
-                .into_iter()
-                .enumerate()
-                .filter(|(at, part)| has_say(*at, part))
-                .map(|(_, part)| part)
-                .collect(),
-        )
+        for at in (0..parts.len()).rev() {
+            if !has_say(at, &parts[at]) {
+                parts.remove(at);
+            }
+        }
+        T::join(parts)
     }
 }
 
 /// `collect = "flatten"`.
 pub fn flatten<R: Flatten>(Answers { values, sizes }: Answers<R>) -> Collected<R> {
-    R::flatten(values, &sizes.iter().flatten().map(|&size| size == 0).collect::<Vec<_>>())
+    R::flatten(values, &which_are_empty(sizes))
+}
+
+fn which_are_empty(sizes: Option<Vec<usize>>) -> Vec<bool> {
+    sizes.into_iter().flatten().map(|size| size == 0).collect()
 }
 
 /// What `collect = "sum"` can add.

@@ -56,14 +56,11 @@ pub fn common_count(measures: impl AsRef<[Measure]>) -> Result<Option<usize>, Sp
 /// Cuts, and holds a user's own `Split` to its word.
 pub(crate) fn cut_exactly<T: Split>(name: &str, column: T, sizes: &[usize]) -> Result<Vec<T>, SplitError> {
     let parts = column.cut(sizes).map_err(blame(name))?;
-    if parts.len() != sizes.len() {
-        return Err(SplitError::new(format!(
-            "`{name}` was cut into {} parts, not {}",
-            parts.len(),
-            sizes.len()
-        )));
-    }
-    Ok(parts)
+    if parts.len() == sizes.len() { Ok(parts) } else { Err(miscut(name, parts.len(), sizes.len())) }
+}
+
+fn miscut(name: &str, made: usize, wanted: usize) -> SplitError {
+    SplitError::new(format!("`{name}` was cut into {made} parts, not {wanted}"))
 }
 
 /// How one field of a derived `Split` is treated. The bound on its type is asked for once, in the constructor.

@@ -85,9 +85,12 @@ impl<T> Split for Vec<T> {
     fn cut(mut self, sizes: &[usize]) -> Result<Vec<Self>, SplitError> {
         check_sizes(self.len(), sizes)?;
         // From the back, so that each item moves at most once and the first part not at all.
-        let mut parts: Vec<Self> =
-            sizes.iter().skip(1).rev().map(|size| self.split_off(self.len() - size)).collect();
-        parts.extend((!sizes.is_empty()).then_some(self));
+        let Some((_, later)) = sizes.split_first() else { return Ok(Vec::new()) };
+        let mut parts = Vec::with_capacity(sizes.len());
+        for size in later.iter().rev() {
+            parts.push(self.split_off(self.len() - size));
+        }
+        parts.push(self);
         parts.reverse();
         Ok(parts)
     }

@@ -1,6 +1,7 @@
 //! A call and a stream in terms of payloads. The public types add only their types to these, so that a user's crate
 //! compiles little.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -71,24 +72,31 @@ enum Stage {
 /// It is sent at its first poll.
 pub(crate) struct RawCall {
     pub options: CallOptions,
-    stage: Stage,
+    stage: ManuallyDrop<Stage>,
+}
+
+/// The compiler's own code for this would be compiled in a user's crate, at every edit.
+impl Drop for RawCall {
+    fn drop(&mut self) {
+        *self.stage = Stage::Over;
+    }
 }
 
 impl RawCall {
     pub fn new(receiver: Receiver, function: FunctionId, arguments: Arguments) -> Self {
         Self {
             options: CallOptions::default(),
-            stage: Stage::Unsent(Unsent { receiver, function, arguments }),
+            stage: ManuallyDrop::new(Stage::Unsent(Unsent { receiver, function, arguments })),
         }
     }
 
     /// Returns whether it has joined its group's order just now.
     pub fn send_if_unsent(&mut self) -> bool {
-        if !matches!(self.stage, Stage::Unsent(_)) {
+        if !matches!(*self.stage, Stage::Unsent(_)) {
             return false;
         }
-        if let Stage::Unsent(unsent) = std::mem::take(&mut self.stage) {
-            self.stage =
+        if let Stage::Unsent(unsent) = std::mem::take(&mut *self.stage) {
+            *self.stage =
                 match unsent.send(CallOptions { progress: self.options.progress.take(), ..self.options }) {
                     Ok(call) => Stage::Sent(call),
                     Err(error) => Stage::Failing(std::future::ready(error).boxed()),
@@ -99,12 +107,12 @@ impl RawCall {
 
     /// Whether it is in its group's order.
     pub fn is_sent(&self) -> bool {
-        matches!(self.stage, Stage::Sent(_))
+        matches!(*self.stage, Stage::Sent(_))
     }
 
     /// See [`SentCall::leave_unread`].
     pub fn leave_unread(&mut self) {
-        if let Stage::Sent(call) = &mut self.stage {
+        if let Stage::Sent(call) = &mut *self.stage {
             call.leave_unread();
         }
     }
@@ -112,7 +120,7 @@ impl RawCall {
     /// Waits until it has room in the window, or has failed.
     pub fn poll_admitted(&mut self, cx: &Context<'_>) -> Poll<()> {
         self.send_if_unsent();
-        if let Stage::Sent(call) = &self.stage { call.poll_admitted(cx) } else { Poll::Ready(()) }
+        if let Stage::Sent(call) = &*self.stage { call.poll_admitted(cx) } else { Poll::Ready(()) }
     }
 
     /// Gives the call once it has its results, or once its stream is open.
@@ -122,16 +130,16 @@ impl RawCall {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        let answered = match &mut self.stage {
+        let answered = match &mut *self.stage {
             Stage::Sent(call) => ready!(call.poll_answered(cx)),
             Stage::Failing(error) => return error.poll_unpin(cx).map(Err),
             Stage::Unsent(_) | Stage::Over => return Poll::Pending,
         };
-        let Stage::Sent(mut call) = std::mem::take(&mut self.stage) else { return Poll::Pending };
+        let Stage::Sent(mut call) = std::mem::take(&mut *self.stage) else { return Poll::Pending };
         let Err(report) = answered else { return Poll::Ready(Ok(call)) };
         // Other ranks may still be busy, and the error must not wait for them.
         call.abandon();
-        self.stage =
+        *self.stage =
             Stage::Failing(async move { call.callee.group().clone().explain(*report).await }.boxed());
         self.poll_answered(cx)
     }

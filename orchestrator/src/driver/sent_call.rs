@@ -1,5 +1,6 @@
 //! A call from when it joins its group's order until its ranks' results are in. It knows no user's type.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -95,10 +96,17 @@ pub(crate) struct SentCall {
     pub results: Results,
     /// Of each piece, if the arguments were sliced.
     pub item_counts: Option<Vec<usize>>,
-    awaiting: Awaiting,
+    awaiting: ManuallyDrop<Awaiting>,
     progress: Option<Progress>,
-    /// After `awaiting`, so that the call is cancelled before its object is let go.
+    /// It is let go only when the call has been cancelled.
     pub(super) free_function: Option<SpawnGuard>,
+}
+
+/// The compiler's own code for this would be compiled in a user's crate, at every edit.
+impl Drop for SentCall {
+    fn drop(&mut self) {
+        self.abandon();
+    }
 }
 
 impl SentCall {
@@ -114,7 +122,7 @@ impl SentCall {
             callee,
             results: Results::new(),
             item_counts,
-            awaiting,
+            awaiting: ManuallyDrop::new(awaiting),
             progress: options.progress,
             free_function: None,
         }))
@@ -126,7 +134,7 @@ impl SentCall {
 
     /// Waits until the call, or its first chunk, has room in the window.
     pub(super) fn poll_admitted(&self, cx: &Context<'_>) -> Poll<()> {
-        let ticket = match &self.awaiting {
+        let ticket = match &*self.awaiting {
             Awaiting::Whole(ticket) => Some(ticket),
             Awaiting::Chunks { newest, .. } => newest.as_ref().map(|first| &first.ticket),
             Awaiting::Nothing => None,
@@ -143,7 +151,7 @@ impl SentCall {
                 progress(done.unwrap_or(total), total);
             }
         };
-        match &mut self.awaiting {
+        match &mut *self.awaiting {
             Awaiting::Whole(ticket) => {
                 if is_stream && ready!(ticket.poll_opened(cx)) {
                     return Poll::Ready(Ok(()));
@@ -178,7 +186,7 @@ impl SentCall {
             }
             Awaiting::Nothing => {}
         }
-        self.awaiting = Awaiting::Nothing;
+        *self.awaiting = Awaiting::Nothing;
         Poll::Ready(Ok(()))
     }
 
@@ -188,7 +196,7 @@ impl SentCall {
         cx: &Context<'_>,
         into: &mut Items<Payload>,
     ) -> Poll<Result<(), Box<Report>>> {
-        if let Awaiting::Whole(ticket) = &mut self.awaiting
+        if let Awaiting::Whole(ticket) = &mut *self.awaiting
             && let Some(outcome) = ready!(ticket.poll_items(cx, into))
         {
             self.abandon();
@@ -205,7 +213,7 @@ impl SentCall {
 
     /// The program will not learn its outcome, which therefore tells it of no restart.
     pub(super) fn leave_unread(&mut self) {
-        match &mut self.awaiting {
+        match &mut *self.awaiting {
             Awaiting::Whole(ticket) => ticket.is_unread = true,
             Awaiting::Chunks { newest, running, .. } => {
                 newest.iter_mut().chain(running).for_each(|chunk| chunk.ticket.is_unread = true);
@@ -216,7 +224,7 @@ impl SentCall {
 
     /// Cancels whatever of it is still queued or running.
     pub(super) fn abandon(&mut self) {
-        self.awaiting = Awaiting::Nothing;
+        *self.awaiting = Awaiting::Nothing;
     }
 }
 

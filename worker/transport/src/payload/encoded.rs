@@ -1,5 +1,6 @@
 //! Encoded arguments and results: values one after another, each behind its lead.
 
+use std::any::{Any, type_name};
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -162,14 +163,24 @@ impl Encoder {
     /// # Errors
     /// When the value would not arrive unchanged.
     pub fn put<T: Serialize + 'static>(&mut self, value: &T) -> Result<(), CodecError> {
-        if let Some(numbers) = Numbers::of(value) {
-            return self.put_numbers(numbers);
+        if Numbers::are::<T>() {
+            return self.put_vec(value);
         }
-        attachments::with(None, || fidelity::check(value)).0?;
-        let start = self.begin_value();
-        let (written, attachments) = attachments::with(None, || write_value(value, &mut self.bytes));
-        written?;
-        self.end_value(Encoding::MessagePack, start, attachments)
+        self.put_message_pack(&|| fidelity::check(value), &|bytes| write_value(value, bytes))
+    }
+
+    fn put_vec(&mut self, numbers: &dyn Any) -> Result<(), CodecError> {
+        self.put_numbers(Numbers::of(numbers).expect("it should be a `Vec` of numbers"))
+    }
+
+    /// It is not generic, so that a user's crate compiles only the two steps that are.
+    fn put_message_pack(
+        &mut self,
+        check: &dyn Fn() -> Result<(), CodecError>,
+        write: &dyn Fn(&mut Vec<u8>) -> Result<(), CodecError>,
+    ) -> Result<(), CodecError> {
+        attachments::with(None, check).0?;
+        self.put_written(Encoding::MessagePack, write)
     }
 
     /// Appends a Python value. `write` appends its bytes, and may make [`attachments`].
@@ -208,8 +219,8 @@ impl Encoder {
 
     /// Appends to each encoder the next so many items of a `Vec` of numbers, which saves cutting it first.
     /// `None` if `value` is anything else.
-    pub fn deal_numbers<T: Serialize + 'static>(
-        value: &T,
+    pub fn deal_numbers(
+        value: &dyn Any,
         sizes: &[usize],
         encoders: &mut [Self],
     ) -> Option<Result<(), CodecError>> {
@@ -326,10 +337,25 @@ impl Decoder {
     /// # Errors
     /// When the bytes are not a `T`.
     pub fn take<T: DeserializeOwned + 'static>(&mut self) -> Result<T, CodecError> {
+        let mut value: Option<T> = None;
+        self.take_into(&mut value, type_name::<T>(), |slot, bytes| {
+            let slot = slot.downcast_mut::<Option<T>>().expect("it should be the same slot");
+            decode_value(bytes).map(|value| *slot = Some(value))
+        })?;
+        Ok(value.expect("it should have been filled"))
+    }
+
+    /// `slot` is an `Option` of the type `name`. It is not generic, so that a user's crate compiles only `decode`.
+    fn take_into(
+        &mut self,
+        slot: &mut dyn Any,
+        name: &str,
+        decode: fn(&mut dyn Any, &[u8]) -> Result<(), CodecError>,
+    ) -> Result<(), CodecError> {
         let (lead, bytes, blocks) = self.peek()?;
         let value = match lead.encoding {
-            Encoding::Numbers(kind) => Numbers { kind, bytes }.read(),
-            Encoding::MessagePack => attachments::with(self.attachments(blocks), || decode_value(bytes)).0,
+            Encoding::Numbers(kind) => Numbers { kind, bytes }.fill(slot, name),
+            Encoding::MessagePack => attachments::with(self.attachments(blocks), || decode(slot, bytes)).0,
             Encoding::Pickle => Err(CodecError::new("it is a pickle, which only Python can read")),
             Encoding::FromPython => Err(CodecError::new("it is a Python value, and a Rust one was expected")),
         };

@@ -4,15 +4,19 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::num::NonZeroU64;
 use std::path::Path;
 
 use rankwise_proto::state::StateFile;
+use rustix::fs::{Advice, fadvise};
 
 use super::encoded::Payload;
 use crate::limits;
 use crate::shm::Draft;
 
 const MARK: [u8; 8] = *b"RANKWISE";
+/// So many bytes are written at a time.
+const PIECE: usize = 8 << 20;
 
 /// Why a file cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -49,19 +53,20 @@ pub fn write(path: &Path, payload: &Payload) -> io::Result<StateFile> {
     for number in std::iter::once(parts.len()).chain(parts.iter().map(|part| part.len())) {
         head.extend_from_slice(&(number as u64).to_le_bytes());
     }
-    let mut writer = BufWriter::new(File::create_new(path)?);
-    writer.write_all(&head)?;
-    parts.iter().try_for_each(|part| writer.write_all(part))?;
-    let file = writer.into_inner()?;
-    let mut hasher = blake3::Hasher::new();
-    // The hash is worked out while the disk is busy.
-    std::thread::scope(|scope| {
-        let syncing =
-            std::thread::Builder::new().spawn_scoped(scope, || file.sync_all()).map_err(limits::of_spawn)?;
-        hasher.update(&head);
-        parts.iter().for_each(|part| _ = hasher.update(part));
-        syncing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })?;
+    let (mut writer, mut hasher) = (BufWriter::new(File::create_new(path)?), blake3::Hasher::new());
+    let mut handed_over = 0;
+    for piece in std::iter::once(&head[..]).chain(parts).flat_map(|part| part.chunks(PIECE)) {
+        writer.write_all(piece)?;
+        hasher.update(piece);
+        if let Some(length) =
+            NonZeroU64::new(hasher.count() - handed_over).filter(|length| length.get() >= PIECE as u64)
+        {
+            // This advice has Linux start writing them out, so the disk works while the next are copied and hashed.
+            let _ = fadvise(writer.get_ref(), handed_over, Some(length), Advice::DontNeed);
+            handed_over = hasher.count();
+        }
+    }
+    writer.into_inner()?.sync_all()?;
     Ok(StateFile { path: path.into(), size: hasher.count(), blake3: hasher.finalize().to_string() })
 }
 

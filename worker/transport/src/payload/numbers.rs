@@ -1,10 +1,10 @@
 //! A plain `Vec` of numbers travels as its bytes, where serde would take it element by element.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
-use rankwise_proto::element::ElementKind;
+use rankwise_proto::element::ElementKind::{self, Bf16, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
 
 use super::error::CodecError;
 use super::lead::Encoding;
@@ -14,7 +14,6 @@ const ISIZE: ElementKind = if isize::BITS == 64 { ElementKind::I64 } else { Elem
 
 macro_rules! for_each_number {
     ($apply:ident) => {{
-        use ElementKind::{Bf16, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
         $apply!(u8 U8, f32 F32, u32 U32, i64 I64, f64 F64, i32 I32, u64 U64, usize USIZE, i8 I8, u16 U16, i16 I16,
             isize ISIZE, f16 F16, bf16 Bf16)
     }};
@@ -28,12 +27,22 @@ pub struct Numbers<'a> {
 }
 
 impl<'a> Numbers<'a> {
-    /// `None` if the value is no such `Vec`.
+    /// Whether `T` is such a `Vec`. The compiler works it out, and drops the code for the other case.
     #[inline]
-    pub fn of<T: Any>(value: &'a T) -> Option<Self> {
+    pub fn are<T: Any>() -> bool {
+        let own = TypeId::of::<T>();
+        macro_rules! compare {
+            ($($type:ident $kind:ident),*) => { $(own == const { TypeId::of::<Vec<$type>>() })||* };
+        }
+        for_each_number!(compare)
+    }
+
+    /// `None` if the value is no such `Vec`. Like [`Self::fill`] it is not generic, or a user's crate would compile
+    /// it for every kind.
+    pub fn of(value: &'a dyn Any) -> Option<Self> {
         macro_rules! look {
             ($($type:ident $kind:ident),*) => {{$(
-                if let Some(values) = (value as &dyn Any).downcast_ref::<Vec<$type>>() {
+                if let Some(values) = value.downcast_ref::<Vec<$type>>() {
                     return Some(Self { kind: $kind, bytes: bytemuck::cast_slice(values) });
                 }
             )*}};
@@ -43,23 +52,27 @@ impl<'a> Numbers<'a> {
     }
 
     /// Fails unless `T` is a `Vec` of this kind.
-    #[inline]
     pub fn read<T: Any>(self) -> Result<T, CodecError> {
+        let mut value: Option<T> = None;
+        self.fill(&mut value, std::any::type_name::<T>())?;
+        Ok(value.expect("it should have been filled"))
+    }
+
+    /// Copies them into `slot`, an `Option` of the type `name`. Fails unless that is a `Vec` of this kind.
+    pub fn fill(self, slot: &mut dyn Any, name: &str) -> Result<(), CodecError> {
         if !self.bytes.len().is_multiple_of(self.kind.size()) {
             return Err(CodecError::new("it ends inside a number"));
         }
-        let mut value: Option<T> = None;
         macro_rules! fill {
             ($($type:ident $kind:ident),*) => {{$(
-                if let Some(slot) = (&mut value as &mut dyn Any).downcast_mut::<Option<Vec<$type>>>()
-                    && self.kind == $kind
-                {
+                if self.kind == $kind && let Some(slot) = slot.downcast_mut::<Option<Vec<$type>>>() {
                     *slot = Some(copy(self.bytes));
+                    return Ok(());
                 }
             )*}};
         }
         for_each_number!(fill);
-        value.ok_or_else(|| self.mismatch(std::any::type_name::<T>()))
+        Err(self.mismatch(name))
     }
 
     /// One by one, for a reader that knows no types.
