@@ -28,6 +28,7 @@ impl Encoded {
 pub const ENCODED: ValueCodec<Encoded> = ValueCodec {
     put: |encoder, encoded| encoded.0.as_ref().map(|payload| encoder.append(payload)).map_err(Clone::clone),
     deal_numbers: |_, _, _| None,
+    move_numbers: |_, _| false,
     take: |_| Err(CodecError::new("it is only ever written")),
 };
 

@@ -23,6 +23,7 @@ pub enum Format {
 pub const CODEC: ValueCodec<Value> = ValueCodec {
     put: |encoder, value| Python::attach(|py| Format::Pickle.put(encoder, value.0.bind(py))),
     deal_numbers: |_, _, _| None,
+    move_numbers: |_, _| false,
     take: |decoder| Python::attach(|py| take(py, decoder).map(|value| Value(value.unbind()))),
 };
 

@@ -39,7 +39,7 @@ impl InBuffer {
     }
 }
 
-/// Its state is cloned by the snapshot, and copied once more to be encoded.
+/// Its state is cloned by the snapshot.
 struct InVec(Vec<f32>);
 
 #[worker]

@@ -22,6 +22,8 @@ pub struct ValueCodec<T> {
     pub put: fn(&mut Encoder, &T) -> Result<(), CodecError>,
     /// See [`Encoder::deal_numbers`].
     pub deal_numbers: DealNumbers<T>,
+    /// See [`Encoder::move_numbers`].
+    pub move_numbers: fn(&mut Encoder, &mut T) -> bool,
     /// Reads the next value.
     pub take: fn(&mut Decoder) -> Result<T, CodecError>,
 }
@@ -41,6 +43,7 @@ pub fn codec<T: Value>() -> ValueCodec<T> {
     ValueCodec {
         put: Encoder::put,
         deal_numbers: |value, sizes, encoders| Encoder::deal_numbers(value, sizes, encoders),
+        move_numbers: |encoder, value| encoder.move_numbers(value),
         take: |decoder| decoder.take(),
     }
 }

@@ -110,9 +110,10 @@ impl Invocation {
     ///
     /// # Errors
     /// When it would not arrive unchanged, or is too large.
-    pub fn answer<T>(&self, codec: ValueCodec<T>, result: T) -> Result<Payload, Failure> {
+    pub fn answer<T>(&self, codec: ValueCodec<T>, mut result: T) -> Result<Payload, Failure> {
         let mut encoder = Encoder::default();
-        if self.answer {
+        let is_moved = self.is_saving && (codec.move_numbers)(&mut encoder, &mut result);
+        if self.answer && !is_moved {
             (codec.put)(&mut encoder, &result).map_err(unsendable)?;
         }
         self.finish(encoder)

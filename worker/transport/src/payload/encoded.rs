@@ -16,7 +16,7 @@ use super::from_python;
 use super::inline::Inline;
 use super::lead::{Encoding, Lead};
 use super::msgpack::{decode_value, parse, write_value};
-use super::numbers::Numbers;
+use super::numbers::{self, Numbers};
 use crate::shm::{Block, SHARED_FROM};
 
 /// What a block's entry in a frame takes.
@@ -233,6 +233,16 @@ impl Encoder {
             }
         }
         Some(Ok(()))
+    }
+
+    /// Appends a large `Vec` of numbers by emptying it, which saves a copy on the way to a file. Returns false, and
+    /// does nothing, if `value` is anything else.
+    pub fn move_numbers(&mut self, value: &mut dyn Any) -> bool {
+        let Some((kind, block)) = numbers::take_large(value) else { return false };
+        let lead = Lead { encoding: Encoding::Numbers(kind), inline_len: None, blocks: 1 };
+        self.bytes.extend_from_slice(&lead.to_bytes());
+        self.attachments.get_or_insert_default().blocks.push(block);
+        true
     }
 
     /// Leaves room for a lead, and gives where that starts.

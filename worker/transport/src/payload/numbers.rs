@@ -8,6 +8,7 @@ use rankwise_proto::element::ElementKind::{self, Bf16, F16, F32, F64, I8, I16, I
 
 use super::error::CodecError;
 use super::lead::Encoding;
+use crate::shm::{Block, SHARED_FROM};
 
 const USIZE: ElementKind = if usize::BITS == 64 { ElementKind::U64 } else { ElementKind::U32 };
 const ISIZE: ElementKind = if isize::BITS == 64 { ElementKind::I64 } else { ElementKind::I32 };
@@ -99,6 +100,20 @@ impl<'a> Numbers<'a> {
     fn mismatch(self, wanted: &str) -> CodecError {
         CodecError::new(format_args!("it was sent as {}, and is no `{wanted}`", Encoding::Numbers(self.kind)))
     }
+}
+
+/// Takes the elements out of `value`, if it is such a `Vec` and large.
+pub(super) fn take_large(value: &mut dyn Any) -> Option<(ElementKind, Block)> {
+    let kind = Numbers::of(value).filter(|numbers| numbers.bytes.len() >= SHARED_FROM)?.kind;
+    macro_rules! take {
+        ($($type:ident $kind:ident),*) => {{$(
+            if let Some(values) = value.downcast_mut::<Vec<$type>>() {
+                return Some((kind, Block::adopt(std::mem::take(values))));
+            }
+        )*}};
+    }
+    for_each_number!(take);
+    None
 }
 
 fn copy<T: bytemuck::Pod>(bytes: &[u8]) -> Vec<T> {

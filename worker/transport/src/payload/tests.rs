@@ -160,3 +160,16 @@ fn a_small_call_needs_no_allocation() {
     encoder.put(&vec![1.0_f32]).unwrap();
     assert!(matches!(encoder.finish().inline, super::inline::Inline::Few(..)));
 }
+
+#[test]
+fn a_large_vec_that_is_moved_is_encoded_as_one_that_is_copied() {
+    let values: Vec<f32> = (0..10_000_u16).map(f32::from).collect();
+    let (mut encoder, mut moved) = (Encoder::default(), values.clone());
+    let address = moved.as_ptr().cast();
+    assert!(!encoder.move_numbers(&mut vec![1.0_f32]) && !encoder.move_numbers(&mut vec![true; 100_000]));
+    assert!(encoder.move_numbers(&mut moved));
+    let payload = encoder.finish();
+    assert_eq!(payload.bytes(), Payload::of(&values).unwrap().bytes());
+    assert_eq!(payload.blocks()[0].as_ptr(), address);
+    assert_eq!(payload.value::<Vec<f32>>().unwrap(), values);
+}

@@ -4,6 +4,8 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::{fmt, io};
 
+use bytemuck::{BoxBytes, Pod};
+
 use super::pool::{self, BlankSegment, SegmentLease};
 
 /// Below this, copying is quicker than passing descriptors.
@@ -12,6 +14,8 @@ pub const SHARED_FROM: usize = 32 << 10;
 enum Store {
     /// Of words, so that it is aligned for every element.
     Heap(Vec<u64>),
+    /// What was a `Vec` of numbers.
+    Adopted(BoxBytes),
     Shared(SegmentLease),
 }
 
@@ -73,6 +77,12 @@ impl Block {
         Ok(Draft::new(bytes.len())?.filled_with(bytes))
     }
 
+    /// With no copy. It is on the heap, so sending it takes one.
+    pub fn adopt<T: Pod>(values: Vec<T>) -> Self {
+        let bytes = bytemuck::box_bytes_of(values.into_boxed_slice());
+        Self { range: 0..bytes.len(), store: Arc::new(Store::Adopted(bytes)) }
+    }
+
     /// `None` if the range is not within the segment.
     pub fn within(lease: SegmentLease, range: Range<usize>) -> Option<Self> {
         lease.bytes().get(range.clone())?;
@@ -106,6 +116,7 @@ impl Deref for Block {
     fn deref(&self) -> &[u8] {
         let all = match &*self.store {
             Store::Heap(words) => bytemuck::cast_slice(words),
+            Store::Adopted(bytes) => &bytes[..],
             Store::Shared(lease) => lease.bytes(),
         };
         &all[self.range.clone()]
