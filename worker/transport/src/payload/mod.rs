@@ -1,7 +1,9 @@
 //! Users' values on the wire: MessagePack with named fields, one value after another.
 
 pub mod attachments;
+mod decoder;
 mod encoded;
+mod encoder;
 mod error;
 mod fidelity;
 pub mod file;
@@ -13,7 +15,9 @@ mod numbers;
 pub mod shards;
 pub mod stubs;
 
-pub use self::encoded::{Decoder, Encoder, Payload, Untyped};
+pub use self::decoder::{Decoder, Untyped};
+pub use self::encoded::Payload;
+pub use self::encoder::Encoder;
 pub use self::error::CodecError;
 pub use self::fidelity::MAX_DEPTH;
 pub(crate) use self::inline::{FEW, Inline};

@@ -5,7 +5,9 @@
 
 use std::ops::Range;
 
-use super::encoded::{Decoder, Encoder, Payload};
+use super::decoder::Decoder;
+use super::encoded::Payload;
+use super::encoder::Encoder;
 use super::error::CodecError;
 
 /// No less than a range takes.

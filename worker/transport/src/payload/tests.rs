@@ -4,7 +4,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde::{Deserialize, Serialize};
 
-use super::encoded::{Decoder, Encoder, Payload};
+use super::decoder::Decoder;
+use super::encoded::Payload;
+use super::encoder::Encoder;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Marker;
