@@ -29,7 +29,7 @@ pub(super) enum Way {
 pub(super) enum Stage<P> {
     /// For the group to serve.
     Waiting,
-    /// Until no start is under way.
+    /// Until no start is under way, and no call is yet to be sent again.
     Preparing,
     /// For [`GroupEvent::CuttingPaused`](super::GroupEvent::CuttingPaused).
     Switching,

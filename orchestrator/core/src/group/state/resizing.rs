@@ -64,7 +64,7 @@ impl<P: Clone + Default> GroupState<P> {
                 resize.stage = Stage::Stopping(BTreeSet::new());
             }
             Stage::Waiting if is_settled => self.prepare(now, resize)?,
-            Stage::Preparing if is_settled => {
+            Stage::Preparing if is_settled && !self.has_call_to_run_again() => {
                 resize.stage = Stage::Switching;
                 self.actions.push_back(ProcessAction::PauseCutting);
             }
@@ -85,6 +85,15 @@ impl<P: Clone + Default> GroupState<P> {
             _ => return Ok(false),
         }
         Ok(true)
+    }
+
+    /// Such a call would be sent again after the states were taken, and what it did would not be carried over.
+    fn has_call_to_run_again(&self) -> bool {
+        self.table.iter().any(|call| {
+            matches!(call.stage, call::Stage::Sent(_))
+                && call.replies.lost_a_rank
+                && call.submission.kind == CallKind::Retry
+        })
     }
 
     fn prepare(&mut self, now: Instant, resize: &mut Resize<P>) -> Result<(), Box<Report>> {
@@ -110,11 +119,12 @@ impl<P: Clone + Default> GroupState<P> {
     /// The switch.
     pub(super) fn on_cutting_paused(&mut self, now: Instant) {
         let objects = self.objects.stateful(true);
+        let is_early = self.starts.is_any_under_way() || self.has_call_to_run_again();
         let Some(resize) = self.resize.as_mut().filter(|resize| matches!(resize.stage, Stage::Switching))
         else {
             return;
         };
-        if self.starts.is_any_under_way() {
+        if is_early {
             resize.stage = Stage::Preparing;
             return;
         }

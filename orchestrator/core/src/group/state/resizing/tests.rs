@@ -229,3 +229,17 @@ fn a_hooks_call_that_waits_for_added_replicas_does_not_hold_up_their_states() {
     bench.group.submit(from_hook(to_all(3)));
     assert_eq!(bench.answer(), ["send [0, 1]"]);
 }
+
+#[test]
+fn the_switch_waits_until_a_call_that_lost_a_rank_has_been_sent_again() {
+    let mut bench = Bench::with_layout(1, true, Replicated);
+    bench.group.submit(retry_to(&[0, 1]));
+    bench.actions();
+    let (rank, slow) = bench.unanswered.remove(0);
+    bench.replace_replica(1);
+    bench.answer();
+    bench.group.resize(millis(1000), 1);
+    assert_eq!(bench.actions(), NOTHING);
+    bench.group.handle_rank(millis(1000), rank, slow, RankEvent::Done(0));
+    assert_eq!(bench.actions(), ["send [0, 1]", "pause"]);
+}
