@@ -36,9 +36,11 @@
 mod api;
 mod batch;
 mod boot;
+mod call_options;
 mod checkpoints;
 #[cfg(feature = "cli")]
 mod cli;
+mod client;
 mod config;
 mod driver;
 #[cfg(any(test, feature = "__fuzzing"))]
@@ -137,6 +139,7 @@ pub use rankwise_worker::context::Context;
 pub use rankwise_worker::nccl::{DeviceBuffer, DeviceBufferMut, DeviceStream, Nccl, NcclGroup};
 pub use rankwise_worker::timeline::timeline_layer;
 
+pub use crate::api::attach::attach;
 pub use crate::api::call::{Call, Pending};
 pub use crate::api::cluster::Cluster;
 pub use crate::api::group::Group;

@@ -21,7 +21,7 @@ from ._comm import Comm
 from ._context import Context, context
 from ._decorators import function, restore, snapshot, worker
 from ._errors import Error, ErrorKind
-from ._handles import Group, group
+from ._handles import Group, attach, group
 from ._node import init
 from ._remote import Remote
 
@@ -51,6 +51,7 @@ __all__ = [
     "Group",
     "Remote",
     "Stream",
+    "attach",
     "context",
     "function",
     "group",

@@ -11,11 +11,19 @@ from . import _native
 from ._errors import Error, ErrorKind
 from ._waiting import is_in_event_loop, next_output
 
-if TYPE_CHECKING:
-    from ._declarations import Function
-
 P = ParamSpec("P")
 T_co = TypeVar("T_co", covariant=True)
+
+
+class Function(Protocol):
+    """What a caller needs of a function, whether it has the code or only the job's description."""
+
+    name: str
+    doc: str | None
+    native: _native.Function
+    fitting_shapes: set[object]
+
+    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
 
 
 class ProgressBar(Protocol):
@@ -194,7 +202,7 @@ class Call(Generic[T_co]):
 
 def finish(pending: _native.Pending, function: Function, options: CallOptions | None) -> Any:
     """What calling a function gives: its result, or at once its stream."""
-    if function.signature.is_stream:
+    if function.native.is_stream:
         return Stream(pending, function)
     return pending.next()[0] if options is None else Call(pending, function, options).result()
 
@@ -230,7 +238,7 @@ class Method(WithOptions, Generic[P, T_co]):
         self._group = group
         self._position = position
         self._function = function
-        self.__doc__ = function.code.__doc__
+        self.__doc__ = function.doc
 
     def _send(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _native.Pending:
         function = self._function

@@ -14,7 +14,7 @@ from ._arrays import is_instance
 from ._calls import Call, WithOptions, finish, started
 from ._declarations import Function, Worker
 from ._errors import Error
-from ._handles import new_handle
+from ._handles import Handle, new_handle
 from ._marks import DEFAULT_OPTIONS, DEFAULT_ROLE, OPTIONS, ROLES
 from ._node import init
 from ._output import start_printer
@@ -153,6 +153,12 @@ class Cluster:
         if operator.index(ranks) < 1:
             raise ValueError(f"`ranks` cannot be {ranks!r}; a group has 1 rank or more")
         self._cluster.resize(group, ranks).next()
+
+    def publish(self, name: str, handle: object) -> None:
+        """Offer a handle under a name, for as long as the job runs. Other programs get it from `rankwise.attach`."""
+        if not (isinstance(name, str) and isinstance(handle, Handle)):
+            raise TypeError(f"`publish` takes a name and what `spawn` returned, not {name!r} and {handle!r}")
+        self._cluster.publish(name, handle.__rankwise_group__._group).next()
 
     def checkpoint(self, state: object) -> None:
         """Save `state` and every object that has a `@rankwise.snapshot` in the `checkpoint_dir`, all or nothing.

@@ -1,5 +1,6 @@
 """Reads what the decorators have marked, and refuses what makes no sense."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from . import _native
 from ._definition import Definition, Entry, define
 from ._marks import DEFAULT_OPTIONS, LAYOUT, OPTIONS, ROLES, STATE_PART, underlying
+from ._pickling import dump
 from ._signatures import Signature
 
 
@@ -16,6 +18,8 @@ class Function:
     def __init__(self, name: str, code: Callable[..., Any], options: dict[str, Any], *, takes_self: bool) -> None:
         self.name = name
         self.code = code
+        self.doc = code.__doc__
+        self._modes = options["dispatch"], options["collect"]
         self.role: str | None = options["group"]
         self.signature = Signature(code, takes_self=takes_self)
         # The user's own `dispatch` may give the ranks other arguments than the caller's.
@@ -46,11 +50,20 @@ class Function:
         if self.native.cuts and parameters.keys() <= set(whole):
             raise ValueError('there is no argument to cut; add one, or use `dispatch="all"`')
 
+    def for_schema(self) -> tuple[_native.Function, bytes | None]:
+        """With the user's own `dispatch` and `collect`, which callers in other processes run too."""
+        pickled = None
+        if any(map(callable, self._modes)):
+            # Only such a caller needs it, and learns if it is missing.
+            with contextlib.suppress(Exception):
+                pickled = dump(self._modes)
+        return self.native, pickled
+
     def entry(self, attribute: str) -> Entry:
         return Entry(attribute, self.signature.is_stream, self.signature.positional)
 
     def as_free_function(self) -> tuple[_native.Schema, Definition, _native.Function]:
-        schema = _native.Schema(str(self.code.__module__), self.name, [self.native], None)
+        schema = _native.Schema(str(self.code.__module__), self.name, [(self.native, None)], None)
         return schema, define(self.code, [], [self.entry(self.name)]), self.native
 
 
@@ -114,7 +127,7 @@ class Worker:
 
     def as_object(self) -> tuple[_native.Schema, Definition, _native.Function]:
         functions = [*self.functions.items(), *self.state_functions.items()]
-        natives = [function.native for _, function in functions]
+        natives = [function.for_schema() for _, function in functions]
         schema = _native.Schema(str(self.cls.__module__), self.cls.__name__, natives, self.layout)
         entries = [function.entry(attribute) for attribute, function in functions]
         return schema, define(self.cls, self.constructor.signature.positional, entries), self.constructor.native

@@ -37,6 +37,8 @@ class ErrorKind(enum.Enum):
     """The head or a node could not be reached, or runs another version."""
     CHECKPOINT = "Checkpoint"
     """A checkpoint cannot be written or read, or does not fit the program."""
+    DEADLOCK = "Deadlock"
+    """Calls wait for each other in a circle, and this one was failed to break it."""
 
 
 class Error(Exception):

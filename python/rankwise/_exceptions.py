@@ -59,7 +59,9 @@ def _framework_error(exception: BaseException | None) -> Error | None:
 def failure_from(exception: BaseException) -> tuple[str, bytes | None, bytes | None]:
     """Its text, its pickle, and the report of the framework's error that it goes back to."""
     inner = _framework_error(exception)
-    return _text(exception), None if inner is exception else _pickled(exception), inner._report if inner else None
+    # A failed call of the worker's own passes on what its callee raised.
+    own = exception.__cause__ if inner is exception else exception
+    return _text(exception), None if own is None else _pickled(own), inner._report if inner else None
 
 
 def error_from(kind: str, text: str, *, exception: bytes | None, report: bytes, **fields: object) -> Error:

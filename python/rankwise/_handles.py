@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._calls import Method
+from ._described import method_of
 from ._errors import Error, ErrorKind
 
 if TYPE_CHECKING:
@@ -28,10 +29,14 @@ def _run_hook(hook: Callable[[], object], runs: _native.Pending) -> None:
 
 
 class Group:
-    """What can be done with any worker's objects. They live until `stop` or the cluster's shutdown."""
+    """What can be done with any worker's objects. They live until `stop` or the cluster's shutdown.
 
-    def __init__(self, group: _native.Group, worker: Worker) -> None:
+    Outside the driver that has spawned them, only `world_size` works.
+    """
+
+    def __init__(self, group: _native.Group, worker: Worker | None) -> None:
         self._group = group
+        # Absent for a handle that has travelled.
         self._worker = worker
 
     @property
@@ -67,35 +72,52 @@ class Group:
         threading.Thread(target=_run_hook, args=(hook, self._group.hook_runs()), name="on_restart", daemon=True).start()
 
     def _check_has_state(self) -> None:
-        if not self._worker.state_functions:
+        if self._worker and not self._worker.state_functions:
             problem = f"`{self._worker.cls.__name__}` has no `@rankwise.snapshot` method"
             raise Error(f"{problem}; add one, and a `@rankwise.restore`", ErrorKind.CONFIG)
 
     def __repr__(self) -> str:
-        return f"<group of {self._worker.cls.__name__}>"
+        return f"<group of {self._group.worker_name}>"
 
 
 class Handle:
-    """Each spawn has a subclass of its own, with the worker's functions."""
+    """Each has a subclass of its own, with the worker's functions."""
 
     __slots__ = ()
     __rankwise_group__: Group
 
-    def __getattr__(self, name: str) -> NoReturn:
-        worker = self.__rankwise_group__._worker
+    def __getattr__(self, name: str) -> Method[..., Any]:
+        # Libraries probe for such names, which must not make a handle ask its driver.
+        if name.startswith("__") and name.endswith("__"):
+            raise AttributeError(name)
+        native, worker = self.__rankwise_group__._group, self.__rankwise_group__._worker
+        functions = native.functions()
+        for position, description in enumerate(functions):
+            if description["attribute"] == name:
+                method = method_of(native, position, description)
+                setattr(type(self), name, method)
+                return method
         if hasattr(Group, name):
             fix = f"write `rankwise.group(handle).{name}`"
-        elif hasattr(worker.cls, name):
+        elif worker and hasattr(worker.cls, name):
             fix = "only methods that are marked `@rankwise.function` can be called"
         else:
-            fix = f"its functions are {list(worker.functions)}"
-        raise AttributeError(f"the handle of `{worker.cls.__name__}` has no `{name}`; {fix}")
+            fix = f"its functions are {[description['attribute'] for description in functions]}"
+        raise AttributeError(f"the handle of `{native.worker_name}` has no `{name}`; {fix}")
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a handle works only in the driver that spawned it, and cannot be pickled")
+    def __dir__(self) -> set[str]:
+        return {*super().__dir__(), *(one["attribute"] for one in self.__rankwise_group__._group.functions())}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return handle_from, (self.__rankwise_group__._group.to_stub(),)
 
     def __repr__(self) -> str:
-        return f"<handle of {self.__rankwise_group__._worker.cls.__name__}>"
+        return f"<handle of {self.__rankwise_group__._group.worker_name}>"
+
+
+def _handle(group: Group, methods: dict[str, Method[..., Any]]) -> Any:
+    members = {**methods, "__slots__": (), "__rankwise_group__": group}
+    return type(f"{group._group.worker_name}Handle", (Handle,), members)()
 
 
 def new_handle(native: _native.Group, worker: Worker) -> Any:
@@ -103,8 +125,23 @@ def new_handle(native: _native.Group, worker: Worker) -> Any:
         attribute: Method(native, position, function)
         for position, (attribute, function) in enumerate(worker.functions.items())
     }
-    members = {**methods, "__slots__": (), "__rankwise_group__": Group(native, worker)}
-    return type(f"{worker.cls.__name__}Handle", (Handle,), members)()
+    return _handle(Group(native, worker), methods)
+
+
+def handle_from(stub: bytes) -> Any:
+    """One that has travelled. It asks the driver for each function when that is first used."""
+    return _handle(Group(_native.Group.from_stub(stub), None), {})
+
+
+def attach(name: str) -> Any:
+    """The handle that a running job has published under `name`.
+
+    The job is one of the same user's on this machine, or one on the cluster at `RANKWISE_HEAD`. This program needs
+    neither a cluster nor the worker's class.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"`attach` takes the name that was given to `Cluster.publish`, not {name!r}")
+    return _handle(Group(_native.Group.attach(name).next(), None), {})
 
 
 def group(handle: object) -> Group:

@@ -6,6 +6,7 @@ from types import CoroutineType
 from ._batches import BatchError, check_shard, cut, is_batch, item_count, join, why_whole
 from ._context import of_call
 from ._exceptions import error_from, failure_from
+from ._handles import handle_from
 from ._instance import Instance, as_generator, end_forked_child
 from ._msgpack import array_from_parts, array_parts, as_builtin
 from ._pickling import dump_with_buffers
@@ -29,6 +30,8 @@ __all__ = [
     "end_forked_child",
     "error_from",
     "failure_from",
+    "get_context",
+    "handle_from",
     "is_batch",
     "item_count",
     "join",
@@ -38,4 +41,5 @@ __all__ = [
     "why_whole",
 ]
 
+get_context = of_call.get
 set_context = of_call.set

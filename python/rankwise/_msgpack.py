@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Generator, Mapping
 from typing import Any
 
 from . import _arrays, _native
+from ._handles import Handle, group
 from ._remote import Remote
 
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -33,6 +34,8 @@ def as_builtin(value: Any) -> object:
     """For a value of a type that MessagePack lacks."""
     if isinstance(value, Remote):
         return value._reference.to_reference()
+    if isinstance(value, Handle):
+        return group(value)._group.to_stub()
     if _arrays.is_array(value) or _arrays.is_tensor(value) or _arrays.is_instance(value, "numpy", "generic"):
         return value.tolist()
     if isinstance(value, Mapping):

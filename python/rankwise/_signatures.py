@@ -29,6 +29,7 @@ class Signature:
             del parameters[0]
         self.parameters = {parameter.name: parameter for parameter in parameters}
         self.positional = [one.name for one in parameters if one.kind <= Parameter.POSITIONAL_OR_KEYWORD]
+        self.required = sum(self.parameters[name].default is Parameter.empty for name in self.positional)
         self.variadic = next((one.name for one in parameters if one.kind is Parameter.VAR_POSITIONAL), None)
         self.takes_any_keyword = any(one.kind is Parameter.VAR_KEYWORD for one in parameters)
         # A decorator may supply arguments, so then only the call itself can tell whether they fit.

@@ -14,6 +14,7 @@ from . import _context, _native
 
 def _run(loop: asyncio.AbstractEventLoop) -> None:
     asyncio.set_event_loop(loop)
+    _native.share_thread()
     while True:
         try:
             loop.run_forever()

@@ -1,4 +1,4 @@
-//! A config, a cluster, and one spawn's objects.
+//! A config and a cluster.
 
 use std::path::PathBuf;
 
@@ -8,22 +8,16 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use rankwise::__private::embedded;
 use rankwise::__private::{Arguments, Packer};
-use rankwise::{Error, testing};
-use rankwise_proto::ids::FunctionId;
+use rankwise::Error;
 
 use crate::call::{self, CallOptions};
 use crate::errors::raise;
 use crate::fork::{ParentOnly, refuse_if_forked};
 use crate::format::{self, CODEC, Format, Value};
 use crate::function::{Function, Given, Schema};
-use crate::on_restart::HookRuns;
+use crate::group::Group;
 use crate::output::Printer;
-use crate::pending::{Output, Pending, output};
-
-/// Its one output is an empty tuple.
-fn done(work: impl Future<Output = Result<(), Error>> + Send + 'static) -> Pending {
-    Pending::once(async { output(work.await) })
-}
+use crate::pending::{Output, Pending, done, output};
 
 /// `None` if there was no checkpoint.
 fn resumed_state(resumed: Result<Option<embedded::DriverState>, Error>) -> Output {
@@ -108,7 +102,7 @@ impl Cluster {
         let building =
             embedded::spawn(cluster, schema.0.clone(), &own_roles, role, Arguments::same(|| packed))
                 .map_err(|error| raise(py, &error))?;
-        Ok(Pending::once(async { output(building.await.map(|group| Group(ParentOnly::new(group)))) }))
+        Ok(Pending::once(async { output(building.await.map(Group::of)) }))
     }
 
     fn launch(
@@ -139,6 +133,10 @@ impl Cluster {
 
     fn resize(&self, py: Python<'_>, group: String, ranks: usize) -> PyResult<Pending> {
         Ok(done(embedded::resize(self.get(py)?, group, ranks)))
+    }
+
+    fn publish(&self, py: Python<'_>, name: &str, group: &Group) -> PyResult<Pending> {
+        Ok(done(embedded::publish(self.get(py)?, name, group.get(py)?)))
     }
 
     fn checkpoint(&self, state: &Bound<'_, PyAny>) -> PyResult<Pending> {
@@ -172,72 +170,5 @@ impl Cluster {
 
     fn hurry(&self, py: Python<'_>) -> PyResult<()> {
         self.get(py).map(embedded::hurry)
-    }
-}
-
-#[pyclass(frozen, module = "rankwise._native")]
-pub struct Group(ParentOnly<rankwise::Group>);
-
-impl Group {
-    fn begin<F>(&self, py: Python<'_>, work: impl FnOnce(rankwise::Group) -> F) -> PyResult<Pending>
-    where
-        F: Future<Output = Result<(), Error>> + Send + 'static,
-    {
-        Ok(done(work(self.0.get(py)?.clone())))
-    }
-}
-
-#[pymethods]
-impl Group {
-    #[getter]
-    fn world_size(&self, py: Python<'_>) -> PyResult<usize> {
-        Ok(self.0.get(py)?.world_size())
-    }
-
-    /// `id` is the position of `function` in the schema.
-    fn call(
-        &self,
-        id: u16,
-        function: &Bound<'_, Function>,
-        args: &Bound<'_, PyTuple>,
-        kwargs: &Bound<'_, PyDict>,
-        options: Option<CallOptions>,
-    ) -> PyResult<Pending> {
-        let group = self.0.get(args.py())?;
-        let arguments = Function::arguments(function, &Given(args, kwargs));
-        call::start(function, options, |options| embedded::call(group, FunctionId(id), arguments, options))
-    }
-
-    fn stop(&self, py: Python<'_>) -> PyResult<Pending> {
-        self.begin(py, |group| async move { group.stop().await })
-    }
-
-    fn snapshot(&self, py: Python<'_>) -> PyResult<Pending> {
-        self.begin(py, |group| async move { group.snapshot().await })
-    }
-
-    fn restore(&self, py: Python<'_>) -> PyResult<Pending> {
-        self.begin(py, |group| async move { group.restore().await })
-    }
-
-    fn restart(&self, py: Python<'_>) -> PyResult<Pending> {
-        self.begin(py, |group| async move { group.restart().await })
-    }
-
-    /// Its outputs are the runs of a new `on_restart` hook.
-    fn hook_runs(&self, py: Python<'_>) -> PyResult<Pending> {
-        Ok(Pending::new(HookRuns(embedded::hook_runs(self.0.get(py)?))))
-    }
-
-    fn kill(&self, py: Python<'_>, rank: usize) -> PyResult<Pending> {
-        self.begin(py, |group| async move { testing::kill(&group, rank).await })
-    }
-
-    fn freeze(&self, py: Python<'_>, rank: usize) -> PyResult<Pending> {
-        self.begin(py, |group| async move { testing::freeze(&group, rank).await })
-    }
-
-    fn thaw(&self, py: Python<'_>, rank: usize) -> PyResult<Pending> {
-        self.begin(py, |group| async move { testing::thaw(&group, rank).await })
     }
 }

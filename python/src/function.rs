@@ -7,13 +7,14 @@ use rankwise::__private::embedded::{Column, Cut, Unsendable};
 use rankwise::__private::{Arguments, Packer, Whole, codec};
 use rankwise_proto::ids::FunctionId;
 use rankwise_proto::schema::{FunctionSchema, Language, SnapshotFunctions, Targets, WorkerSchema};
+use rankwise_proto::signature::{self, Parameter};
 use rankwise_proto::state::StateLayout;
 use rankwise_rules::{CONCURRENT_CALLS, Collect, Declaration, Dispatch, Execute, Runners};
 use rankwise_transport::payload::Payload;
 
 use crate::batch::{is_batch, why_whole};
 use crate::errors::describe;
-use crate::format::{CODEC, Value};
+use crate::format::{Format, Value};
 
 /// What a function's signature says.
 #[derive(FromPyObject)]
@@ -22,8 +23,30 @@ pub struct Signature {
     positional: Vec<String>,
     /// Of `*args`.
     variadic: Option<String>,
+    /// How many of those have no default.
+    required: usize,
+    is_undecorated: bool,
     is_async: bool,
     is_stream: bool,
+}
+
+impl Signature {
+    fn to_schema(&self, declaration: &Declaration, whole: &[String]) -> signature::FunctionSignature {
+        let parameter = |(position, name): (usize, &String)| Parameter {
+            name: name.clone().into(),
+            type_name: None,
+            has_default: position >= self.required,
+        };
+        signature::FunctionSignature {
+            parameters: self.positional.iter().enumerate().map(parameter).collect(),
+            is_open: self.variadic.is_some() || !self.is_undecorated,
+            whole: whole.iter().cloned().map(Into::into).collect(),
+            result: None,
+            dispatch: declaration.dispatch().word().into(),
+            collect: declaration.collect().word().into(),
+            pickled_options: None,
+        }
+    }
 }
 
 /// The arguments of `rankwise.function`.
@@ -73,6 +96,8 @@ pub struct Function {
     pub collect: Py<PyAny>,
     whole: Vec<String>,
     signature: Signature,
+    /// Of its arguments.
+    format: Format,
 }
 
 #[pymethods]
@@ -116,9 +141,58 @@ impl Function {
             skip_empty: options.skip_empty,
             concurrent,
             is_stream: signature.is_stream,
+            signature: signature.to_schema(&declaration, &options.whole),
         };
         let (dispatch, collect) = (options.dispatch.map(Bound::unbind), options.collect.unbind());
-        Ok(Self { schema, declaration, dispatch, collect, whole: options.whole, signature })
+        Ok(Self {
+            schema,
+            declaration,
+            dispatch,
+            collect,
+            whole: options.whole,
+            signature,
+            format: Format::Pickle,
+        })
+    }
+
+    /// Only to call one that the job has declared, and so checked. Each mode is a word or a function.
+    #[staticmethod]
+    fn described(
+        modes: (Bound<'_, PyAny>, Bound<'_, PyAny>),
+        positional: Vec<String>,
+        whole: Vec<String>,
+        is_stream: bool,
+        is_rust: bool,
+    ) -> PyResult<Self> {
+        let (dispatch, collect) = modes;
+        let declaration = Declaration {
+            dispatch: Some(mode("dispatch", &dispatch, &Dispatch::WORDS, Some(Dispatch::Custom))?),
+            collect: mode("collect", &collect, &Collect::WORDS, Some(Collect::Custom))?,
+            is_stream,
+            ..Declaration::default()
+        };
+        let signature = Signature {
+            positional,
+            variadic: None,
+            required: 0,
+            is_undecorated: false,
+            is_async: false,
+            is_stream,
+        };
+        Ok(Self {
+            schema: FunctionSchema::plain(""),
+            declaration,
+            dispatch: Some(dispatch.unbind()),
+            collect: collect.unbind(),
+            whole,
+            signature,
+            format: Format::for_rust_if(is_rust),
+        })
+    }
+
+    #[getter]
+    fn is_stream(&self) -> bool {
+        self.declaration.is_stream
     }
 
     /// Whether it cuts its arguments.
@@ -175,7 +249,7 @@ impl Function {
         for (position, value) in given.values().enumerate() {
             packer = packer.put(
                 &self.name_of(position, given.0.len(), &keywords),
-                CODEC,
+                self.format.codec(),
                 &Value(value.unbind()),
             )?;
         }
@@ -194,9 +268,9 @@ impl Function {
                 !self.whole.contains(&name) && is_batch(&value).map_err(describe).map_err(Unsendable)?;
             let value = Value(value.unbind());
             columns.push(if is_cut {
-                Cut.column(name, CODEC, value)
+                Cut.column(name, self.format.codec(), value)
             } else {
-                Whole.column(name, CODEC, value)
+                Whole.column(name, self.format.codec(), value)
             });
         }
         if columns.iter().all(|column| column.is_whole()) {
@@ -260,12 +334,12 @@ pub struct Schema(pub WorkerSchema);
 
 #[pymethods]
 impl Schema {
-    /// With a `layout`, the last two functions are the snapshot and the restore.
+    /// With a `layout`, the last two functions are the snapshot and the restore. Each comes with its pickled options.
     #[new]
     fn new(
         module: String,
         name: String,
-        functions: Vec<PyRef<'_, Function>>,
+        functions: Vec<(PyRef<'_, Function>, Option<Vec<u8>>)>,
         layout: Option<&str>,
     ) -> PyResult<Self> {
         let count = u16::try_from(functions.len())?;
@@ -274,12 +348,17 @@ impl Schema {
             "sharded" => StateLayout::Sharded,
             _ => StateLayout::PerRank,
         });
+        let schema_of = |(function, pickled): (PyRef<'_, Function>, Option<Vec<u8>>)| {
+            let mut schema = function.schema.clone();
+            schema.signature.pickled_options = pickled.map(Vec::into_boxed_slice);
+            schema
+        };
         Ok(Self(WorkerSchema {
             module: module.into(),
             name: name.into(),
             occurrence: 0,
             language: Language::Python,
-            functions: functions.iter().map(|function| function.schema.clone()).collect(),
+            functions: functions.into_iter().map(schema_of).collect(),
             snapshot_functions: count.checked_sub(2).zip(layout).map(|(id, layout)| SnapshotFunctions {
                 snapshot: FunctionId(id),
                 restore: FunctionId(id + 1),

@@ -12,6 +12,7 @@ mod errors;
 mod fork;
 mod format;
 mod function;
+mod group;
 mod hooks;
 mod memory;
 mod msgpack;
@@ -24,11 +25,12 @@ mod process;
 mod remote;
 mod scalars;
 mod waiters;
+mod waiting_call;
 
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use crate::cluster::{Cluster, Config, Group};
+    use crate::cluster::{Cluster, Config};
     #[pymodule_export]
     use crate::comm::Comm;
     #[pymodule_export]
@@ -37,6 +39,8 @@ mod _native {
     use crate::coroutine::Reporter;
     #[pymodule_export]
     use crate::function::{Function, Schema};
+    #[pymodule_export]
+    use crate::group::Group;
     #[pymodule_export]
     use crate::hooks::install;
     #[pymodule_export]
@@ -51,6 +55,8 @@ mod _native {
     use crate::remote::{Remote, serve_cuts};
     #[pymodule_export]
     use crate::waiters::Notifier;
+    #[pymodule_export]
+    use crate::waiting_call::share_thread;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

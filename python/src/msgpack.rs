@@ -1,4 +1,4 @@
-//! Python values as MessagePack, and back. Arrays and `Remote`s stand in it as stubs.
+//! Python values as MessagePack, and back. Arrays, `Remote`s and handles stand in it as stubs.
 
 use std::borrow::Borrow;
 
@@ -148,6 +148,9 @@ fn key_of<'py>(py: Python<'py>, key: &Value) -> PyResult<Bound<'py, PyAny>> {
 fn bytes_or_stub<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
     if bytes.starts_with(&stubs::REMOTE) {
         return hook(intern!(py, "remote_from"))?.call1((bytes,));
+    }
+    if bytes.starts_with(&stubs::HANDLE) {
+        return hook(intern!(py, "handle_from"))?.call1((bytes,));
     }
     let array = Array::from_stub(bytes).map_err(|cause| PyValueError::new_err(cause.to_string()))?;
     let Some(array) = array else { return bytes.into_bound_py_any(py) };

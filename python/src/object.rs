@@ -10,7 +10,7 @@ use rankwise::__private::shards;
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::failure::Failure;
 use rankwise_proto::ids::FunctionId;
-use rankwise_proto::schema::WorkerSchema;
+use rankwise_proto::schema::{Language, WorkerSchema};
 use rankwise_proto::state::StateLayout;
 use rankwise_transport::payload::{Decoder, Payload};
 use rankwise_worker::invocation::Invocation;
@@ -131,7 +131,9 @@ impl Instance {
         let name_of = |position| {
             self.instance.call_method1(py, "parameter_name", (id, position)).ok()?.extract(py).ok()
         };
-        arguments(py, call.arguments(), self.has_python_driver, name_of)
+        let are_pickles =
+            call.client_language().map_or(self.has_python_driver, |own| own == Language::Python);
+        arguments(py, call.arguments(), are_pickles, name_of)
     }
 
     fn begin(
@@ -143,6 +145,7 @@ impl Instance {
         let known = self.object.as_ref().zip(self.functions.get(usize::from(function.0)));
         let (object, &Function(ref name, is_stream, is_for_rust)) =
             known.ok_or_else(|| call.unknown(function))?;
+        let is_for_rust = call.client_language().map_or(is_for_rust, |own| own == Language::Rust);
         let format = if call.is_saving() { Format::StoredPickle } else { Format::for_rust_if(is_for_rust) };
         let sharded = call.snapshot_functions().filter(|functions| functions.layout == StateLayout::Sharded);
         let gives_shard = sharded.is_some_and(|functions| functions.snapshot == function);

@@ -11,10 +11,12 @@ use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use rankwise::Error;
+use rankwise_worker::client::waiter;
 
 use crate::errors::raise;
 use crate::fork::ParentOnly;
 use crate::waiters::{Notifier, Waiter, Waiters};
+use crate::waiting_call::act_for_context;
 
 /// How often a waiting thread lets Python's signal handlers run.
 const LOOK_FOR_SIGNALS: Duration = Duration::from_millis(50);
@@ -94,6 +96,8 @@ impl Shared {
 
     /// An exception from a signal's handler closes it.
     fn wait<T: Send>(&self, py: Python<'_>, look: Look<T>) -> PyResult<Option<T>> {
+        let _acting = act_for_context(py);
+        let _blocking = waiter::block();
         loop {
             let polled = py.detach(|| {
                 let poll = || self.poll(Waiter::Thread(std::thread::current()), look);
@@ -139,6 +143,11 @@ impl Pending {
     }
 }
 
+/// Its one output is an empty tuple.
+pub fn done(work: impl Future<Output = Result<(), Error>> + Send + 'static) -> Pending {
+    Pending::once(async { output(work.await) })
+}
+
 fn look(for_result: bool) -> Look<Output> {
     if for_result { |source, cx| source.poll_result(cx) } else { |source, cx| source.poll_next(cx) }
 }
@@ -164,6 +173,7 @@ impl Pending {
         token: u64,
     ) -> PyResult<Bound<'py, PyAny>> {
         let shared = self.0.get(py)?;
+        let _acting = act_for_context(py);
         match py.detach(|| shared.poll(Waiter::Task(notifier.0.clone(), token), look(for_result))) {
             Poll::Ready(output) => finish(py, output),
             Poll::Pending => Ok(py.Ellipsis().into_bound(py)),

@@ -147,8 +147,7 @@ def test_a_handle_has_only_the_users_functions(modes):
     for name, fix in ("stop", "rankwise.group"), ("unmarked", "@rankwise.function"), ("scor", "'score'"):
         with pytest.raises(AttributeError, match=fix):
             getattr(modes, name)
-    with pytest.raises(TypeError, match="cannot be pickled"):
-        pickle.dumps(modes)
+    assert dir(pickle.loads(pickle.dumps(modes))) == dir(modes)
     assert rw.group(modes).world_size == 3
     rw.group(modes).stop()
     with fails("STOPPED"):

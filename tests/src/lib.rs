@@ -1,5 +1,7 @@
 //! What the whole-system tests share. It uses only Rankwise's public API.
 
+pub mod agent;
+pub mod call_drills;
 pub mod checkpoints;
 pub mod dashboard;
 pub mod drills;
@@ -77,6 +79,8 @@ mod manual {
     mod serving {}
     #[doc = include_str!("../../docs/pipelines.md")]
     mod pipelines {}
+    #[doc = include_str!("../../docs/handles.md")]
+    mod handles {}
     #[doc = include_str!("../../docs/mixing.md")]
     mod mixing {}
 }

@@ -64,6 +64,22 @@ pub enum Order {
     Balance(u64, Duration),
     /// Runs a drill.
     Drill(crate::drills::Drill),
+    /// Runs a drill of calls from workers.
+    CallDrill(crate::call_drills::CallDrill),
+    /// Has an agent in the first role send so many bytes to each rank of a server in the second, and get them back.
+    HaulBetween(String, String, usize),
+    /// Spawns a server, and publishes it under this name.
+    Publish(String),
+    /// Attaches to the server of this name, to which the following orders go. They also go to one that it has published.
+    Attach(String),
+    /// Reads the server's numbers up to this one, and gives their sum.
+    Count(u64),
+    /// Opens a stream without end, reads one item, and keeps it.
+    Hoard,
+    /// Reads on in that stream, until it fails.
+    Drain,
+    /// Calls the server's `anywhere`.
+    Serve(Act),
     /// Calls `process::exit`.
     Exit(i32),
     /// Panics.

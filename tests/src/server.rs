@@ -229,6 +229,11 @@ impl Server {
         Remote::new(Rows::from_iter(ids))
     }
 
+    #[function(dispatch = "slice")]
+    fn parts(ids: Vec<u64>) -> Vec<u64> {
+        ids
+    }
+
     /// The ids that each rank fetched.
     #[function(dispatch = "slice")]
     fn load(rows: Remote<Rows>) -> Result<Vec<u64>, Error> {

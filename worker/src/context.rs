@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use rankwise_proto::error::Error;
-use rankwise_proto::ids::{LaunchId, ObjectId};
+use rankwise_proto::ids::{JobId, LaunchId, ObjectId};
 use rankwise_proto::mesh::Mesh;
 use rankwise_proto::messages::call::CollectiveScope;
 use rankwise_proto::messages::worker::{GroupIdentity, Identity, RankPosition};
@@ -38,6 +38,7 @@ impl Context {
     /// A world of one CPU rank that plays every role, for using a worker in this process.
     pub fn solo() -> Self {
         let group = GroupIdentity {
+            job: JobId(0),
             name: "solo".to_owned(),
             world_size: 1,
             restart_count: 0,

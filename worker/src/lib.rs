@@ -4,6 +4,7 @@
 #![allow(missing_docs, reason = "only what `rankwise` re-exports is for users")]
 
 pub mod buffer;
+pub mod client;
 pub mod collectives;
 pub mod context;
 pub mod invocation;
@@ -13,6 +14,7 @@ mod peers;
 pub mod raised;
 pub mod registry;
 pub mod remote;
+mod running_call;
 mod scope;
 pub mod serve;
 pub mod timeline;

@@ -20,7 +20,7 @@ pub(crate) fn why_lost(node: JobNode) -> Option<String> {
 }
 
 /// Waits until the node is lost, and gives what its agent did.
-pub(crate) async fn until_lost(node: JobNode) -> String {
+pub async fn until_lost(node: JobNode) -> String {
     let _ = LOST.subscribe().wait_for(|lost| lost.contains_key(&node)).await;
     why_lost(node).unwrap_or_default()
 }

@@ -78,6 +78,10 @@ impl CallScope {
         self.call.is_none().then_some(self.object.id)
     }
 
+    pub fn call(&self) -> Option<CallId> {
+        self.call
+    }
+
     /// The context of a call on the same object.
     pub fn of_call(&self, call: CallId, collective_scope: CollectiveScope) -> Self {
         Self::new(self.object.clone(), Some(call), collective_scope)

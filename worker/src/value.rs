@@ -48,7 +48,7 @@ pub fn codec<T: Value>() -> ValueCodec<T> {
     }
 }
 
-/// The codec of a `T` that a Python worker returns.
+/// The codec of a `T` that Python may have written.
 pub fn python_codec<T: Value>() -> ValueCodec<T> {
     ValueCodec { take: |decoder| decoder.take_from_any_language(), ..codec() }
 }

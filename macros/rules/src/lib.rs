@@ -6,6 +6,10 @@
 /// How many calls of one `concurrent` function a rank runs at once, unless it says.
 pub const CONCURRENT_CALLS: usize = 256;
 
+fn word_in<T: Copy + PartialEq>(words: &[(&'static str, T)], mode: T) -> &'static str {
+    words.iter().find(|(_, known)| *known == mode).map_or("custom", |(word, _)| word)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dispatch {
     All,
@@ -18,6 +22,11 @@ pub enum Dispatch {
 impl Dispatch {
     pub const WORDS: [(&str, Self); 3] =
         [("all", Self::All), ("slice", Self::Slice), ("balance", Self::Balance)];
+
+    /// As a schema has it.
+    pub fn word(self) -> &'static str {
+        word_in(&Self::WORDS, self)
+    }
 
     pub fn cuts(self) -> bool {
         matches!(self, Self::Slice | Self::Balance)
@@ -56,6 +65,11 @@ impl Collect {
         ("sum", Self::Sum),
         ("mean", Self::Mean),
     ];
+
+    /// As a schema has it.
+    pub fn word(self) -> &'static str {
+        word_in(&Self::WORDS, self)
+    }
 }
 
 /// Which ranks run a function, and whose results travel.

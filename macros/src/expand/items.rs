@@ -62,6 +62,34 @@ fn roles(worker: &Worker) -> (TokenStream, TokenStream) {
     (roles, checks)
 }
 
+/// What lets a handle be an argument or a result, and be attached to.
+fn handle_traits(handle: &Ident) -> TokenStream {
+    let (private, group, serde) = (quote!(::rankwise::__private), local("group"), local("serde"));
+    quote! {
+        impl #private::Handle for #handle {
+            fn schema() -> &'static #private::WorkerSchema {
+                &__RANKWISE_TYPE.schema
+            }
+
+            fn of(#group: ::rankwise::Group) -> Self {
+                Self(#group)
+            }
+        }
+
+        impl #private::serde::Serialize for #handle {
+            fn serialize<__S: #private::serde::Serializer>(&self, #serde: __S) -> ::core::result::Result<__S::Ok, __S::Error> {
+                #private::serialize_handle(&self.0, #serde)
+            }
+        }
+
+        impl<'de> #private::serde::Deserialize<'de> for #handle {
+            fn deserialize<__D: #private::serde::Deserializer<'de>>(#serde: __D) -> ::core::result::Result<Self, __D::Error> {
+                #private::deserialize_handle(#serde)
+            }
+        }
+    }
+}
+
 pub fn worker(worker: &Worker) -> TokenStream {
     let name = &worker.name;
     let handle = format_ident!("{}Group", name);
@@ -81,6 +109,7 @@ pub fn worker(worker: &Worker) -> TokenStream {
         ),
     };
 
+    let travels = handle_traits(&handle);
     let cluster = local("cluster");
     let role = local("role");
     let parameters = new.map(parameters);
@@ -129,6 +158,8 @@ pub fn worker(worker: &Worker) -> TokenStream {
 
                 #(#methods)*
             }
+
+            #travels
 
             impl ::core::ops::Deref for #handle {
                 type Target = ::rankwise::Group;

@@ -5,6 +5,7 @@ use quote::quote;
 use rankwise_rules::Runners;
 use syn::Ident;
 use syn::ext::IdentExt;
+use syn::visit_mut::VisitMut;
 
 use super::tokens::local;
 use crate::model::{Chosen, Function, Implementation, Layout, PythonClass, Signature, SnapshotPair, Worker};
@@ -28,6 +29,56 @@ pub(super) fn full_name(worker: &Worker, signature: &Signature) -> String {
     }
 }
 
+/// As it is written, but with no paths, since another program reaches the same types by other ones.
+fn type_name(ty: &syn::Type) -> String {
+    struct WithoutPaths;
+    impl VisitMut for WithoutPaths {
+        fn visit_path_mut(&mut self, path: &mut syn::Path) {
+            path.leading_colon = None;
+            path.segments = path.segments.pop().map(syn::punctuated::Pair::into_value).into_iter().collect();
+            syn::visit_mut::visit_path_mut(self, path);
+        }
+
+        fn visit_type_path_mut(&mut self, ty: &mut syn::TypePath) {
+            ty.qself = None;
+            self.visit_path_mut(&mut ty.path);
+        }
+    }
+    let mut ty = ty.clone();
+    WithoutPaths.visit_type_mut(&mut ty);
+    quote!(#ty).to_string().replace([' ', '\n'], "").replace(',', ", ")
+}
+
+fn signature(function: &Function) -> TokenStream {
+    let (Function { signature, .. }, declaration) = (function, function.declaration());
+    let text = |text: &str| quote!(::std::borrow::Cow::Borrowed(#text));
+    let parameters = signature.arguments.iter().map(|argument| {
+        let (name, type_name) = (text(&argument.name.unraw().to_string()), text(&type_name(&argument.ty)));
+        quote! {
+            ::rankwise::__private::Parameter {
+                name: #name,
+                type_name: ::core::option::Option::Some(#type_name),
+                has_default: false,
+            }
+        }
+    });
+    let whole = signature.arguments.iter().filter(|argument| argument.whole.is_some());
+    let whole = whole.map(|argument| text(&argument.name.unraw().to_string()));
+    let result = text(&type_name(&signature.value));
+    let (dispatch, collect) = (text(declaration.dispatch().word()), text(declaration.collect().word()));
+    quote! {
+        ::rankwise::__private::FunctionSignature {
+            parameters: ::std::borrow::Cow::Borrowed(&[#(#parameters),*]),
+            is_open: false,
+            whole: ::std::borrow::Cow::Borrowed(&[#(#whole),*]),
+            result: ::core::option::Option::Some(#result),
+            dispatch: #dispatch,
+            collect: #collect,
+            pickled_options: ::core::option::Option::None,
+        }
+    }
+}
+
 fn function(function: &Function, name: &str) -> TokenStream {
     let Function { signature, options, .. } = function;
     let [role, over] = [&options.group, &options.over]
@@ -44,6 +95,7 @@ fn function(function: &Function, name: &str) -> TokenStream {
     let skip_empty = options.skip_empty.is_some();
     let concurrent = number(options.concurrent.as_ref());
     let is_stream = signature.stream.is_some();
+    let signature = self::signature(function);
     quote! {
         ::rankwise::__private::FunctionSchema {
             name: ::std::borrow::Cow::Borrowed(#name),
@@ -54,6 +106,7 @@ fn function(function: &Function, name: &str) -> TokenStream {
             skip_empty: #skip_empty,
             concurrent: #concurrent,
             is_stream: #is_stream,
+            signature: #signature,
         }
     }
 }

@@ -5,7 +5,7 @@ use quote::{quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 
-use super::tokens::{codec, local};
+use super::tokens::{codec, local, python_codec};
 use crate::model::{Layout, Signature, Worker};
 
 /// The value of a user's `Result`, or else a return with its failure.
@@ -27,7 +27,8 @@ fn run(Served { callee, signature, is_concurrent, shard }: &Served<'_>) -> Token
     let values: Vec<_> =
         (0..signature.arguments.len()).map(|index| local(&format!("value_{index}"))).collect();
     let reads = signature.arguments.iter().map(|argument| {
-        let (name, codec) = (argument.name.unraw().to_string(), codec(&argument.ty));
+        // A Python worker may be the caller.
+        let (name, codec) = (argument.name.unraw().to_string(), python_codec(&argument.ty));
         match shard {
             Some(shards) => quote!(#shards.take(#call, #codec)?),
             None => quote!(#call.argument(#codec, #name)?),

@@ -11,6 +11,11 @@ fn wait_for_peer(rank: &RankView) -> Option<&WaitView> {
     rank.collective.as_ref().filter(|wait| !wait.inside_nccl)
 }
 
+/// A callee that takes its time is no straggler, but it is where a timeout's blame leads.
+fn any_wait(rank: &RankView) -> Option<&WaitView> {
+    wait_for_peer(rank).or(rank.call.as_ref())
+}
+
 /// Settles whom each rank of a job waits for, and marks the ranks at the ends of those chains.
 pub fn diagnose(ranks: &mut [RankView]) {
     // A group that has not come to `across` is held up by the rank that has been in its function longest.
@@ -52,11 +57,11 @@ pub fn culprit<'a>(ranks: &'a [RankView], group: &str, rank: usize) -> Option<Cu
     let by_name: BTreeMap<(&str, usize), &RankView> =
         ranks.iter().map(|one| ((&*one.group, one.rank), one)).collect();
     let first = *by_name.get(&(group, rank))?;
-    let first_wait = wait_for_peer(first)?;
+    let first_wait = any_wait(first)?;
     let mut seen = BTreeSet::new();
     let mut last = first;
     let mut last_wait = first_wait;
-    while let Some(wait) = wait_for_peer(last) {
+    while let Some(wait) = any_wait(last) {
         if !seen.insert((&last.group, last.rank)) {
             return None;
         }
@@ -97,6 +102,7 @@ mod tests {
             queue: 0,
             function: None,
             collective: None,
+            call: None,
             awaited: None,
             recent: Vec::new(),
         }
@@ -143,6 +149,16 @@ mod tests {
         assert_eq!(blamed(&mut ranks).map(|(group, rank, _)| (group, rank)), Some(("b".into(), 1)));
         let (.., note) = blamed(&mut [waiting("a", 0, "b", None), idle("b", 0)]).unwrap();
         assert!(note.ends_with("was not called to join it"), "{note}");
+    }
+
+    #[test]
+    fn blame_follows_a_call_whose_rank_is_no_straggler_for_that() {
+        let mut caller = waiting("a", 0, "b", Some(1));
+        caller.call = caller.collective.take();
+        let mut ranks = [caller, running("b", 1, 3.0)];
+        diagnose(&mut ranks);
+        let found = culprit(&ranks, "a", 0).unwrap().rank;
+        assert_eq!((&*found.group, found.rank, found.state), ("b", 1, RankState::Running));
     }
 
     #[test]

@@ -4,6 +4,7 @@
 #![allow(missing_docs, reason = "only what `rankwise` re-exports is for users")]
 
 pub mod checkpoint;
+pub mod deadlock;
 pub mod diagnosis;
 pub mod group;
 pub mod ledger;

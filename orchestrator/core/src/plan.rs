@@ -6,7 +6,7 @@ use rankwise_proto::mesh::{Axis, Mesh, REPLICA_AXIS};
 use rankwise_proto::messages::call::{Action, CollectiveScope};
 use rankwise_proto::schema::{FunctionSchema, Targets};
 
-use crate::group::{CallKind, Deadline, Part, PerRank, Scheduling, Submission};
+use crate::group::{CallKind, Deadline, Issuer, Part, PerRank, Scheduling, Submission};
 
 /// A chunk is this fraction of one taker's share of what is left. So a stretch of slow items is spread over all
 /// ranks wherever it lies, and the last chunks, which decide how evenly the ranks end, are single items.
@@ -81,8 +81,7 @@ impl<'a> CallPlan<'a> {
 
     #[inline]
     pub fn division(&self) -> Division {
-        let is_alone =
-            self.on_rank.is_some() || matches!(self.function.targets, Targets::FirstRuns | Targets::AnyRuns);
+        let is_alone = self.on_rank.is_some() || self.function.targets.is_alone();
         let takers = if is_alone { 1 } else { self.axis.size };
         match self.function.targets {
             Targets::Chunks(items) => Division::Chunks { takers, items },
@@ -148,6 +147,7 @@ impl<'a> CallPlan<'a> {
             },
             deadline,
             job_losses: None,
+            issuer: Issuer::Driver,
         }
     }
 

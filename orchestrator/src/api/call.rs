@@ -8,6 +8,8 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use rankwise_proto::error::Error;
 use rankwise_proto::ids::FunctionId;
+use rankwise_worker::client::waiter::block_on;
+use rankwise_worker::invocation::to_completion;
 
 use super::reading::ReplyReader;
 use crate::batch::arguments::Arguments;
@@ -71,6 +73,15 @@ impl<T: Send + 'static> Call<T> {
         self
     }
 
+    /// Blocks this thread until the result is here. It is for code that is not `async`, such as a plain function of a
+    /// worker's.
+    ///
+    /// # Errors
+    /// As when it is awaited.
+    pub fn wait(self) -> Result<T, Error> {
+        self.0.wait()
+    }
+
     /// Sends the call, waiting only for room in the queue, and returns a future for its result.
     pub async fn start(mut self) -> Pending<T> {
         let raw = &mut self.0.raw;
@@ -104,6 +115,16 @@ pub struct Pending<T> {
     reader: Option<ReplyReader<T>>,
     /// A free function's result, which waits until its processes are gone.
     stopping: Option<BoxFuture<'static, Result<T, Error>>>,
+}
+
+impl<T: Send + 'static> Pending<T> {
+    /// As [`Call::wait`].
+    ///
+    /// # Errors
+    /// As when it is awaited.
+    pub fn wait(self) -> Result<T, Error> {
+        to_completion(self, block_on)
+    }
 }
 
 impl<T: Send + 'static> Future for Pending<T> {

@@ -13,11 +13,12 @@ use rankwise_transport::runtime::CONTROL;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::group::Group;
 use crate::config::{Config, GroupConfig};
 use crate::driver::hooks::refuse_in_hook;
 use crate::driver::job::Job;
 use crate::driver::resume::DriverState;
-use crate::driver::{self, exit};
+use crate::driver::{self, exit, gateway};
 use crate::site::LaunchMode;
 
 /// The devices that a program has reserved, and the processes on them.
@@ -64,7 +65,7 @@ pub(crate) fn start(config: Config, console: Option<Console>) -> Boxed<Arc<Job>>
         let (_waiting, abandoned) = tokio::sync::oneshot::channel::<()>();
         let starting = async move {
             tokio::select! {
-                job = Job::start(config, settings, mode, console, exit::register) => job,
+                job = Job::start(config, settings, mode, console, exit::register) => job.inspect(gateway::start),
                 _ = abandoned => Err(error(ErrorKind::Stopped, "nobody waits for this cluster")),
             }
         };
@@ -107,6 +108,18 @@ pub(crate) fn resize(job: Arc<Job>, group: String, ranks: usize) -> Boxed<()> {
     outside_hooks("resize", async move { driver::resize::resize(&job, &group, ranks).await })
 }
 
+pub(crate) fn publish(job: Arc<Job>, name: &str, group: &Group) -> Boxed<()> {
+    let (name, handle) = (name.to_owned(), group.handle_id());
+    in_background(async move {
+        if handle.job != job.services().id {
+            let problem =
+                format!("this handle of `{}` is another cluster's; publish it there", handle.worker);
+            return Err(error(ErrorKind::Config, problem));
+        }
+        gateway::publish(job, name, handle).await
+    })
+}
+
 impl Cluster {
     /// Reserves all of the config's groups, or none. Their processes start with the first spawn.
     ///
@@ -145,6 +158,16 @@ impl Cluster {
     /// `#[snapshot]` allows no such size, or whatever a new rank fails with. The group then has its old size.
     pub async fn resize(&self, group: &str, ranks: usize) -> Result<(), Error> {
         resize(self.job.clone(), group.to_owned(), ranks).await
+    }
+
+    /// Offers a handle under a name, for as long as the job runs. Other programs get it from [`attach`](crate::attach).
+    ///
+    /// Publishing a name again gives those that attach later the new handle.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Config`] when another job on this machine or this cluster has the name.
+    pub async fn publish(&self, name: &str, handle: &Group) -> Result<(), Error> {
+        publish(self.job.clone(), name, handle).await
     }
 
     /// Saves `state` and every object that has a `#[snapshot]` in the `checkpoint_dir`, all or nothing. That becomes

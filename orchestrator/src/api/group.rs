@@ -1,22 +1,28 @@
 //! One spawn's objects, on the ranks of one or more device groups.
 
 use std::fmt;
+use std::io::Write;
 use std::pin::Pin;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rankwise_proto::error::Error;
+use rankwise_proto::error::{Error, ErrorKind, Report};
+use rankwise_proto::messages::gateway::HandleId;
 use rankwise_transport::limits::explained;
 use rankwise_transport::runtime::BlockingThread;
 use rankwise_worker::invocation::to_completion;
 use tokio::runtime::Runtime;
 
 use crate::driver::hooks::{Hook, HookRun};
+use crate::driver::raw_call::Objects;
 use crate::driver::spawn::Spawn;
 
 /// What every worker's handle can do. A handle derefs to this.
 ///
 /// The objects live until [`Group::stop`] or the cluster's shutdown. Dropping handles does not end them.
+///
+/// A handle can be an argument or a result, and a worker calls through it as the driver does. Of the methods here, only
+/// [`Group::world_size`] works outside the driver, and the others fail with [`ErrorKind::Config`].
 ///
 /// ```
 /// # async fn example(trainer: rankwise::Group) -> Result<(), rankwise::Error> {
@@ -26,17 +32,39 @@ use crate::driver::spawn::Spawn;
 /// # }
 /// ```
 #[derive(Clone)]
-pub struct Group {
-    pub(crate) spawn: Arc<Spawn>,
-}
+pub struct Group(pub(crate) Objects);
 
 impl Group {
-    /// How many ranks the worker's first role has.
-    pub fn world_size(&self) -> usize {
-        self.spawn.group_of(None).world_size()
+    /// For what only the driver can do.
+    pub(crate) fn spawn(&self, what: &str) -> Result<&Spawn, Error> {
+        match &self.0 {
+            Objects::Own(spawn) => Ok(spawn),
+            Objects::Proxy(proxy) => {
+                let problem = format!(
+                    "`{what}` works only in the driver that has spawned `{}`, while that runs",
+                    proxy.id.worker
+                );
+                Err(Report::new(ErrorKind::Config, problem).in_group(&proxy.id.group).into())
+            }
+        }
     }
 
-    /// Drops the objects, after the calls that are already queued. Later calls fail with [`ErrorKind::Stopped`](crate::ErrorKind::Stopped).
+    pub(crate) fn handle_id(&self) -> HandleId {
+        match &self.0 {
+            Objects::Own(spawn) => spawn.handle_id(),
+            Objects::Proxy(proxy) => proxy.id.clone(),
+        }
+    }
+
+    /// How many ranks the worker's first role has.
+    pub fn world_size(&self) -> usize {
+        match &self.0 {
+            Objects::Own(spawn) => spawn.group_of(None).world_size(),
+            Objects::Proxy(proxy) => proxy.world_size(),
+        }
+    }
+
+    /// Drops the objects, after the calls that are already queued. Later calls fail with [`ErrorKind::Stopped`].
     ///
     /// If they are the last in their device group, its processes end too, within `shutdown_grace`. Calls that are
     /// waiting for a restart then fail in the same way.
@@ -44,7 +72,7 @@ impl Group {
     /// # Errors
     /// When an object's `Drop` panics, or a process cannot be ended.
     pub async fn stop(&self) -> Result<(), Error> {
-        self.spawn.stop().await
+        self.spawn("stop")?.stop().await
     }
 
     /// Takes each rank's state from its `#[snapshot]` method, at one point in the order of calls.
@@ -53,15 +81,15 @@ impl Group {
     /// # Errors
     /// When any rank fails, which leaves the snapshot before in place, or the worker has no such methods.
     pub async fn snapshot(&self) -> Result<(), Error> {
-        self.spawn.snapshot().await
+        self.spawn("snapshot")?.snapshot().await
     }
 
     /// Takes the objects back to their last snapshot or checkpoint, in the same processes.
     ///
     /// # Errors
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config) when there is none, or whatever a `#[restore]` fails with.
+    /// [`ErrorKind::Config`] when there is none, or whatever a `#[restore]` fails with.
     pub async fn restore(&self) -> Result<(), Error> {
-        self.spawn.restore().await
+        self.spawn("restore")?.restore().await
     }
 
     /// Replaces the processes of the objects' device groups, as after a loss, and returns when the new ones serve.
@@ -72,7 +100,7 @@ impl Group {
     /// # Errors
     /// When the new processes fail, and no restart is left.
     pub async fn restart(&self) -> Result<(), Error> {
-        self.spawn.restart().await
+        self.spawn("restart")?.restart().await
     }
 
     /// Has `hook` run after each restart of the objects' ranks, and when a resize has added some, before any queued or
@@ -109,7 +137,12 @@ impl Group {
             let hook = hook.clone();
             let _ = thread.start(move || run_hook(run, &mut hook.lock()));
         });
-        self.spawn.add_hook(&start);
+        match self.spawn("on_restart") {
+            Ok(spawn) => spawn.add_hook(&start),
+            Err(refusal) => {
+                _ = writeln!(std::io::stderr(), "rankwise: warning: the hook will never run: {refusal}")
+            }
+        }
     }
 }
 
@@ -132,10 +165,12 @@ fn run_hook(run: HookRun, hook: &mut BlockingHook) {
 
 impl fmt::Debug for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let groups: Vec<&str> = self.spawn.groups().map(|group| group.spec.name()).collect();
-        f.debug_struct("Group")
-            .field("worker", &self.spawn.schema.name)
-            .field("groups", &groups)
-            .finish_non_exhaustive()
+        let (worker, groups) = match &self.0 {
+            Objects::Own(spawn) => {
+                (&*spawn.schema.name, spawn.groups().map(|group| group.spec.name()).collect())
+            }
+            Objects::Proxy(proxy) => (&*proxy.id.worker, vec![&*proxy.id.group]),
+        };
+        f.debug_struct("Group").field("worker", &worker).field("groups", &groups).finish_non_exhaustive()
     }
 }

@@ -4,8 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll};
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -14,6 +13,8 @@ use rankwise_proto::encoding::{decode_message, encode_message};
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_proto::ids::RemoteId;
 use rankwise_transport::payload::{Decoder, Payload, attachments, stubs};
+use rankwise_transport::runtime::block_thread_on;
+use rankwise_worker::invocation::to_completion;
 use rankwise_worker::remote::{Piece, RemoteHandle, Stored, fetch};
 use rankwise_worker::value::Value;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
@@ -264,21 +265,7 @@ impl<T> Fetch<T> {
     /// # Errors
     /// When an owner is gone, or cannot send its part.
     pub fn wait(self) -> Result<T, Error> {
-        struct Unpark(std::thread::Thread);
-        impl Wake for Unpark {
-            fn wake(self: Arc<Self>) {
-                self.0.unpark();
-            }
-        }
-        // Unconstrained, because inside a tokio task nothing would renew its budget.
-        let (waker, mut fetch) =
-            (Waker::from(Arc::new(Unpark(std::thread::current()))), tokio::task::unconstrained(self));
-        loop {
-            match fetch.poll_unpin(&mut Context::from_waker(&waker)) {
-                Poll::Ready(value) => return value,
-                Poll::Pending => std::thread::park(),
-            }
-        }
+        to_completion(self, block_thread_on)
     }
 }
 

@@ -7,12 +7,14 @@ use std::task::{Context, Poll, ready};
 use futures::Stream;
 use rankwise_proto::error::Error;
 use rankwise_transport::payload::Payload;
+use rankwise_worker::client::waiter::block_on;
+use rankwise_worker::invocation::to_completion;
 
+use crate::call_options::Label;
 use crate::driver::raw_call::RawStream;
-use crate::driver::sent_call::Callee;
 
 /// Decodes one rank's item.
-type ReadItem<T> = Box<dyn Fn(&Callee, usize, Payload) -> Result<T, Error> + Send>;
+type ReadItem<T> = Box<dyn Fn(&Label, usize, Payload) -> Result<T, Error> + Send>;
 
 /// A worker's stream, as its items come. Where several ranks answer, `T` is `(rank, item)`.
 ///
@@ -56,6 +58,11 @@ impl<T> Streaming<T> {
     pub fn next(&mut self) -> impl Future<Output = Option<Result<T, Error>>> + Send + Unpin {
         futures::StreamExt::next(self)
     }
+
+    /// As [`Self::next`], for code that is not `async`: it blocks this thread.
+    pub fn wait_next(&mut self) -> Option<Result<T, Error>> {
+        to_completion(self.next(), block_on)
+    }
 }
 
 impl<T> Stream for Streaming<T> {
@@ -64,7 +71,7 @@ impl<T> Stream for Streaming<T> {
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Self { raw, read } = self.get_mut();
         let Some((rank, payload)) = ready!(raw.poll_next(cx)?) else { return Poll::Ready(None) };
-        let item = read(raw.callee(), rank, payload);
+        let item = read(&raw.label, rank, payload);
         if item.is_err() {
             raw.abandon();
         }

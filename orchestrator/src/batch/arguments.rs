@@ -141,6 +141,28 @@ pub(crate) enum Encoded {
     Chunks(Chunks),
 }
 
+impl Encoded {
+    /// None for chunks.
+    pub fn payloads_mut(&mut self) -> &mut [Payload] {
+        match self {
+            Self::Same(payload) => std::slice::from_mut(payload),
+            Self::Each { payloads, .. } => payloads,
+            Self::Chunks(_) => &mut [],
+        }
+    }
+
+    /// Undoes [`Chunks::into_parts`]. `None` unless the numbers fit each other.
+    pub fn of_chunks(lengths: &[usize], parts: Vec<Payload>, item_counts: Vec<usize>) -> Option<Self> {
+        let count = item_counts.len();
+        // Where there is only one argument, its parts are taken and not copied.
+        let fits = lengths.contains(&count) && lengths.iter().all(|length| [1, count].contains(length));
+        let fits = fits && count > 1 && lengths.iter().sum::<usize>() == parts.len();
+        let mut parts = parts.into_iter();
+        let columns = lengths.iter().map(|&length| parts.by_ref().take(length).collect()).collect();
+        fits.then_some(Self::Chunks(Chunks { columns, item_counts }))
+    }
+}
+
 /// How many chunks of a column are being encoded at one time.
 const CHUNKS_AT_ONCE: usize = 4096;
 
@@ -176,6 +198,11 @@ impl Chunks {
         self.columns.iter().map(move |parts| &parts[position.min(parts.len() - 1)])
     }
 
+    /// How many parts each argument has, and all of those.
+    pub fn into_parts(self) -> (Vec<usize>, Vec<Payload>) {
+        (self.columns.iter().map(Vec::len).collect(), self.columns.into_iter().flatten().collect())
+    }
+
     /// Each may be taken once.
     pub fn take(&mut self, position: usize) -> Payload {
         if let [only] = &mut self.columns[..] {
@@ -198,6 +225,16 @@ pub struct Arguments(Box<dyn FnOnce(Division) -> Result<Encoded, Unsendable> + S
 impl Arguments {
     pub(crate) fn none() -> Self {
         Self::same(|| Ok(Payload::default()))
+    }
+
+    /// As a client has cut them.
+    pub(crate) fn encoded(encoded: Encoded) -> Self {
+        Self(Box::new(|division| match (&encoded, division) {
+            (Encoded::Each { payloads, .. }, Division::Even { takers }) if payloads.len() != takers => {
+                Err(Unsendable("the group's size has changed since they were cut".to_owned()))
+            }
+            _ => Ok(encoded),
+        }))
     }
 
     /// The same for every rank.

@@ -58,6 +58,7 @@ pub(super) struct Job {
     waiting: Vec<String>,
     ranks: Vec<Rank>,
     failures: Vec<Failure>,
+    published: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -82,6 +83,15 @@ struct Rank {
     collective: Option<Wait>,
     awaited: Option<f64>,
     recent: Vec<Span>,
+    call: Option<CallWait>,
+}
+
+#[derive(Serialize)]
+struct CallWait {
+    name: String,
+    seconds: f64,
+    group: String,
+    rank: usize,
 }
 
 #[derive(Serialize)]
@@ -151,7 +161,7 @@ fn device(DeviceView { kind, id, job, usage, fault, unwatched }: DeviceView) -> 
     }
 }
 
-fn job(JobView { name, ending, groups, waiting, ranks, failures }: JobView) -> Job {
+fn job(JobView { name, ending, groups, waiting, ranks, failures, published }: JobView) -> Job {
     Job {
         name,
         ending,
@@ -159,6 +169,7 @@ fn job(JobView { name, ending, groups, waiting, ranks, failures }: JobView) -> J
         waiting,
         ranks: each(ranks, rank),
         failures: each(failures, |FailureView { time, report }| Failure { time, report }),
+        published,
     }
 }
 
@@ -184,6 +195,12 @@ fn rank(view: RankView) -> Rank {
         collective: view.collective.map(wait),
         awaited: view.awaited,
         recent: each(view.recent, span),
+        call: view.call.map(|WaitView { name, seconds, group, rank, .. }| CallWait {
+            name,
+            seconds,
+            group,
+            rank,
+        }),
     }
 }
 
@@ -227,8 +244,9 @@ mod tests {
                 "collective": {"name": "barrier", "seconds": 2.5, "group": "h", "rank": 12, "inside_nccl": true},
                 "awaited": 3.5,
                 "recent": [{"kind": "call", "name": "s", "detail": "t", "start": 13, "length": 14, "thread": 15,
-                    "count": 16}]}],
-            "failures": [{"time": 17, "report": "r"}]}]}"#;
+                    "count": 16}],
+                "call": null}],
+            "failures": [{"time": 17, "report": "r"}], "published": ["p"]}]}"#;
 
     #[test]
     fn the_json_has_the_released_keys_in_their_order() {

@@ -60,7 +60,16 @@ fn doing(rank: &RankView) -> String {
         let group = if wait.group == rank.group { String::new() } else { format!(" of `{}`", wait.group) };
         format!("waiting {} for rank {}{group} in {}", roughly(wait.seconds), wait.rank, wait.name)
     });
-    function.chain(collective).collect::<Vec<_>>().join(", ")
+    let call = rank.call.iter().map(|wait| {
+        format!(
+            "waiting {} for its call of {} on rank {} of `{}`",
+            roughly(wait.seconds),
+            wait.name,
+            wait.rank,
+            wait.group
+        )
+    });
+    function.chain(collective).chain(call).collect::<Vec<_>>().join(", ")
 }
 
 fn write_ranks(out: &mut dyn Write, job: &JobView) -> io::Result<()> {
@@ -104,6 +113,9 @@ fn write_ranks(out: &mut dyn Write, job: &JobView) -> io::Result<()> {
                 rank.rank, rank.group, rank.node
             ))
         )?;
+    }
+    if !job.published.is_empty() {
+        writeln!(out, "published: {}", table::harmless(&job.published.join(", ")))?;
     }
     job.failures.last().map_or(Ok(()), |last| {
         writeln!(out, "last failure: {}", table::harmless(last.report.lines().next().unwrap_or_default()))

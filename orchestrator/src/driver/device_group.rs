@@ -1,14 +1,18 @@
 //! A device group in a running job: its state machine, and the supervisor that acts for it.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use ractor::ActorCell;
-use rankwise_core::group::{CallKey, Completed, GroupEvent, GroupSettings, GroupState, Snapshot, Submission};
+use rankwise_core::group::{
+    CallKey, Completed, GroupEvent, GroupSettings, GroupState, HeldCall, Snapshot, Submission,
+};
 use rankwise_proto::error::{Error, ErrorKind, Report, error};
-use rankwise_proto::ids::ObjectId;
+use rankwise_proto::ids::{ClientCall, ObjectId};
 use rankwise_proto::messages::agent::{Answer, Ask, Fault};
-use rankwise_proto::messages::status::RankView;
+use rankwise_proto::messages::status::{RankView, WaitView};
+use rankwise_proto::messages::worker::Activity;
 use rankwise_proto::resources::{GroupSpec, Restart};
 use rankwise_transport::payload::Payload;
 use rankwise_transport::runtime::CONTROL;
@@ -181,13 +185,20 @@ impl DeviceGroup {
 
     /// Finds the rank behind a timeout, and adds the blamed rank's last output if the report has none.
     pub(super) async fn explain(&self, report: Report) -> Error {
+        if matches!(report.kind, ErrorKind::WorkerLost | ErrorKind::Restarted)
+            && report.group.as_deref() == Some(self.spec.name())
+        {
+            self.services.directories.renew_loss(self.spec.name());
+        }
+        self.explain_to_client(report).await
+    }
+
+    /// As [`Self::explain`], where the driver's own program does not learn of the failure.
+    pub(super) async fn explain_to_client(&self, report: Report) -> Error {
         // A loss comes with its output. Its error must not wait either, for the caller counts as told of it.
         let is_loss =
             matches!(report.kind, ErrorKind::WorkerLost | ErrorKind::Restarted | ErrorKind::Stopped);
         if is_loss && report.group.as_deref() == Some(self.spec.name()) {
-            if report.kind != ErrorKind::Stopped {
-                self.services.directories.renew_loss(self.spec.name());
-            }
             return report.into();
         }
         // Another group's rank may have been restarted by now, and its new process is not to blame.
@@ -257,10 +268,25 @@ impl DeviceGroup {
     }
 
     /// In rank order. Call it on the control runtime.
-    pub(super) async fn inspect(&self, watch: bool) -> Vec<RankView> {
+    pub(super) async fn inspect(&self, held: &BTreeMap<ClientCall, WaitView>, watch: bool) -> Vec<RankView> {
         let backlogs = self.shared.backlogs();
         let launch = self.current.lock().clone();
-        supervisor::inspect(&self.services, &self.spec, &backlogs, launch.as_deref(), watch).await
+        supervisor::inspect(&self.services, &self.spec, &backlogs, launch.as_deref(), held, watch).await
+    }
+
+    /// Of the ranks that answer soon. Call it on the control runtime.
+    pub(super) async fn activities(&self) -> Vec<(usize, Activity)> {
+        let Some(launch) = self.current.lock().clone() else { return Vec::new() };
+        supervisor::activities(&launch).await
+    }
+
+    /// What a wait for each of the clients' calls here is a wait for. The lengths are not known.
+    pub(super) fn held_calls(&self) -> BTreeMap<ClientCall, WaitView> {
+        let view = |HeldCall { call, function, rank }| {
+            let (name, group) = (function.into_owned(), self.spec.name().to_owned());
+            (call, WaitView { name, seconds: 0.0, group, rank, inside_nccl: false, is_meeting: false })
+        };
+        self.shared.with_state(|state| state.held_calls()).into_iter().map(view).collect()
     }
 
     /// For a group whose ranks are scripts, and have no objects.

@@ -15,6 +15,7 @@ use rankwise_node::os::role::own_interpreter;
 use rankwise_node::os::signals::TerminationSignals;
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_proto::exit_cause;
+use rankwise_proto::ids::JobId;
 use rankwise_transport::limits::explained;
 use rankwise_transport::runtime::CONTROL;
 use rankwise_transport::signals::{ENDING, OF_THE_PROGRAM, PREEMPTING, UnhandledSignals};
@@ -37,6 +38,11 @@ static IS_PREEMPTED: AtomicBool = AtomicBool::new(false);
 
 /// The signal of a notice whose `preemption_grace` is over, and where to say so.
 static OVERDUE_NOTICE: SetOnce<(c_int, Console)> = SetOnce::const_new();
+
+/// One that this process drives.
+pub(crate) fn find_job(id: JobId) -> Option<Arc<Job>> {
+    jobs().into_iter().find(|job| job.services().id == id)
+}
 
 /// Call it on the control runtime.
 pub(crate) fn register(job: &Arc<Job>) {

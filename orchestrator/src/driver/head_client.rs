@@ -8,8 +8,8 @@ use futures::future::BoxFuture;
 use rankwise_node::console::Console;
 use rankwise_proto::address::HeadAddress;
 use rankwise_proto::error::{Error, ErrorKind, Report};
-use rankwise_proto::ids::JobId;
-use rankwise_proto::messages::head::{FromHead, Grant, ToHead, Want};
+use rankwise_proto::ids::{JobId, RequestId};
+use rankwise_proto::messages::head::{FromHead, Grant, Opening, ToHead, Want};
 use rankwise_proto::messages::status::JobDetail;
 use rankwise_proto::token::Token;
 use rankwise_transport::link::{self, Inbox, PendingRequests, Sender, Side};
@@ -21,11 +21,17 @@ use super::agents::Agents;
 /// Takes whether ranks are to keep their recent spans. It gives `None` once the job is gone.
 type Inspector = Box<dyn Fn(bool) -> Option<BoxFuture<'static, JobDetail>> + Send + Sync>;
 
+/// Takes a program that waits at the head, and the name that it attaches to.
+type OnAttaching = Box<dyn Fn(RequestId, String) + Send + Sync>;
+
 pub(crate) struct HeadClient {
+    pub address: HeadAddress,
     sender: Sender<ToHead>,
     requests: Arc<PendingRequests<Result<Grant, Box<Report>>, Error>>,
     confirmations: Arc<PendingRequests<(), ()>>,
+    claims: Arc<PendingRequests<bool, Error>>,
     inspector: Arc<OnceLock<Inspector>>,
+    on_attaching: Arc<OnceLock<OnAttaching>>,
     _listening: Task,
 }
 
@@ -40,7 +46,8 @@ impl HeadClient {
             // A head under load drops handshakes. One that refuses, or cannot be found, is reported at once.
             let was_dropped = |failure: &NetError| matches!(failure, NetError::Io(cause) if matches!(cause.kind(), UnexpectedEof | ConnectionReset));
             let connection =
-                keep_trying(liveness, || Connection::dial_head(address, token), was_dropped).await?;
+                keep_trying(liveness, || Connection::dial_head(address, token, &Opening::Link), was_dropped)
+                    .await?;
             let linked =
                 tokio::time::timeout(HANDSHAKE_TIMEOUT, link::establish(connection, Side::Client)).await;
             Ok::<_, NetError>(linked.map_err(std::io::Error::from)??)
@@ -82,10 +89,14 @@ impl HeadClient {
                 Box::pin(async { _ = confirmed.await })
             }
         });
-        let ended = (agents.clone(), asked.clone(), confirmations.clone());
+        let claims = Arc::new(PendingRequests::default());
+        let on_attaching = Arc::new(OnceLock::<OnAttaching>::new());
+        let (claimed, attach, own_address) = (claims.clone(), on_attaching.clone(), address.clone());
+        let ended = (agents.clone(), asked.clone(), confirmations.clone(), claims.clone());
         let end = move |report: Report| {
-            let (agents, asked, confirmations) = &ended;
+            let (agents, asked, confirmations, claims) = &ended;
             agents.lose_with_head(&report.message);
+            claims.close(Error::from(report.clone()));
             asked.close(Error::from(report));
             confirmations.close(());
         };
@@ -111,6 +122,12 @@ impl HeadClient {
                             answers.send(&ToHead::Inspected(request_id, detail));
                         });
                     }
+                    Ok(FromHead::Published(request_id, is_ours)) => claimed.answer(request_id, is_ours),
+                    Ok(FromHead::Attaching(request_id, name)) => {
+                        if let Some(attach) = attach.get() {
+                            attach(request_id, name);
+                        }
+                    }
                     Ok(FromHead::Refused(report)) => break *report,
                     Ok(_) => {}
                     Err(closed) => {
@@ -123,7 +140,16 @@ impl HeadClient {
         let panicked =
             move || end_by_panic(Report::new(ErrorKind::Network, "the link to the head has panicked"));
         let listening = Task::spawn(on_panic(listen, panicked));
-        Ok(Self { sender, requests, confirmations: unconfirmed, inspector, _listening: listening })
+        Ok(Self {
+            address: own_address,
+            sender,
+            requests,
+            confirmations: unconfirmed,
+            claims,
+            inspector,
+            on_attaching,
+            _listening: listening,
+        })
     }
 
     /// From now on, the head's questions about the job are answered.
@@ -132,6 +158,16 @@ impl HeadClient {
         inspector: impl Fn(bool) -> Option<BoxFuture<'static, JobDetail>> + Send + Sync + 'static,
     ) {
         self.inspector.get_or_init(|| Box::new(inspector));
+    }
+
+    /// Claims a name on the head. Returns false if another job has it. The first `on_attaching` serves all names.
+    pub async fn publish(
+        &self,
+        name: &str,
+        on_attaching: impl Fn(RequestId, String) + Send + Sync + 'static,
+    ) -> Result<bool, Error> {
+        self.on_attaching.get_or_init(|| Box::new(on_attaching));
+        self.claims.ask(|request_id| self.sender.send(&ToHead::Publish(request_id, name.to_owned()))).await
     }
 
     pub async fn reserve(&self, want: Want, timeout: Duration) -> Result<Grant, Error> {
@@ -148,6 +184,7 @@ impl HeadClient {
 
     /// Gives back everything.
     pub fn close(&self, why: Error) {
+        self.claims.close(why.clone());
         self.requests.close(why);
         self.confirmations.close(());
         self.sender.close();

@@ -10,35 +10,38 @@ use rankwise_proto::ids::ObjectId;
 use tokio::sync::oneshot;
 
 thread_local! {
-    static IS_HOOK_THREAD: Cell<bool> = const { Cell::new(false) };
+    static HOOKED_OBJECT: Cell<Option<ObjectId>> = const { Cell::new(None) };
 }
 
-/// Whether a call that is sent now is a hook's own.
+/// Whose hook runs on this thread, if any does.
 #[inline]
-pub(super) fn is_in_hook() -> bool {
-    IS_HOOK_THREAD.get()
+pub(super) fn hooked_object() -> Option<ObjectId> {
+    HOOKED_OBJECT.get()
 }
 
 /// For what waits for a restart to end, or for something that may.
 pub(crate) fn refuse_in_hook(what: &str) -> Result<(), Error> {
     let problem =
         || format!("`{what}` would wait for the `on_restart` hook that it is in; do it after the restart");
-    if is_in_hook() { Err(error(ErrorKind::Config, problem())) } else { Ok(()) }
+    if hooked_object().is_some() { Err(error(ErrorKind::Config, problem())) } else { Ok(()) }
 }
 
 /// One run of a hook, which the restart waits for. If it is dropped, the hook has failed.
-pub struct HookRun(oneshot::Sender<Result<(), String>>);
+pub struct HookRun {
+    object: ObjectId,
+    ended: oneshot::Sender<Result<(), String>>,
+}
 
 impl HookRun {
     /// Makes this thread's calls the hook's own, for good. Returns false if the restart has been given up.
     pub fn begin(&self) -> bool {
-        IS_HOOK_THREAD.set(true);
-        !self.0.is_closed()
+        HOOKED_OBJECT.set(Some(self.object));
+        !self.ended.is_closed()
     }
 
     /// With what went wrong, if anything did.
     pub fn end(self, result: Result<(), String>) {
-        let _ = self.0.send(result);
+        let _ = self.ended.send(result);
     }
 }
 
@@ -46,29 +49,40 @@ impl HookRun {
 pub(crate) type Hook = Arc<dyn Fn(HookRun) + Send + Sync>;
 
 #[derive(Default)]
-pub(crate) struct Hooks(Mutex<BTreeMap<ObjectId, Vec<Hook>>>);
+pub(crate) struct Hooks {
+    by_object: Mutex<BTreeMap<ObjectId, Vec<Hook>>>,
+    /// Each run holds a clone.
+    running: Arc<()>,
+}
 
 impl Hooks {
     pub fn add(&self, object: ObjectId, hook: Hook) {
-        self.0.lock().entry(object).or_default().push(hook);
+        self.by_object.lock().entry(object).or_default().push(hook);
     }
 
     /// Of one object, or all. A hook holds handles, and so its own group.
     pub fn remove(&self, object: Option<ObjectId>) {
         let is_meant = |id: &ObjectId, _: &mut _| object.is_none_or(|object| object == *id);
-        let removed: Vec<_> = self.0.lock().extract_if(.., is_meant).collect();
+        let removed: Vec<_> = self.by_object.lock().extract_if(.., is_meant).collect();
         drop(removed);
+    }
+
+    pub fn is_running(&self) -> bool {
+        Arc::strong_count(&self.running) > 1
     }
 
     /// Runs the objects' hooks in order, up to the first that fails.
     pub fn run(&self, objects: &[ObjectId]) -> impl Future<Output = Result<(), String>> + Send + use<> {
-        let all = self.0.lock();
-        let hooks: Vec<Hook> =
-            objects.iter().filter_map(|object| all.get(object)).flatten().cloned().collect();
+        let all = self.by_object.lock();
+        let of_object = |&object: &ObjectId| {
+            all.get(&object).into_iter().flatten().map(move |hook| (object, hook.clone()))
+        };
+        let (hooks, running) = (Vec::from_iter(objects.iter().flat_map(of_object)), self.running.clone());
         async move {
-            for hook in hooks {
+            let _running = running;
+            for (object, hook) in hooks {
                 let (run, ended) = oneshot::channel();
-                hook(HookRun(run));
+                hook(HookRun { object, ended: run });
                 ended.await.map_err(|_| "it panicked, or its thread could not be started".to_owned())??;
             }
             Ok(())

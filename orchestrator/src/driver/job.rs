@@ -27,11 +27,13 @@ use rankwise_transport::runtime::{BlockingThread, DATA};
 
 use super::agents::Agents;
 use super::checkpoint_dir::CheckpointDir;
+use super::clients::Clients;
 use super::device_group::DeviceGroup;
 use super::diagnosis::{AllGroups, Diagnosis};
 use super::directories::Directories;
 use super::head_client::HeadClient;
 use super::preemption::Preemption;
+use super::published::Published;
 use super::services::JobServices;
 use super::state_changes::StateChanges;
 use super::timeline::Timeline;
@@ -150,6 +152,8 @@ impl Job {
             peer_token: random_token().map_err(trouble)?,
             timeline,
             preemption,
+            clients: Clients::new(),
+            published: Published::new(),
             checkpoint_dir,
             state_changes: StateChanges::default(),
             resizing: tokio::sync::Mutex::new(()),
@@ -285,13 +289,15 @@ impl Job {
     /// What the ranks are doing. With `watch` they keep their recent spans. Call it on the control runtime.
     pub async fn inspect(&self, watch: bool) -> JobDetail {
         let groups = self.groups.lock().list.clone();
+        let held = groups.iter().flat_map(|group| group.held_calls()).collect();
         let mut ranks =
-            futures::future::join_all(groups.iter().map(|group| group.inspect(watch))).await.concat();
+            futures::future::join_all(groups.iter().map(|group| group.inspect(&held, watch))).await.concat();
         diagnose(&mut ranks);
-        JobDetail { ranks, failures: self.services.failures.lock().iter().cloned().collect() }
+        let failures = self.services.failures.lock().iter().cloned().collect();
+        JobDetail { ranks, failures, published: self.services.published.names() }
     }
 
-    pub fn services(&self) -> &JobServices {
+    pub fn services(&self) -> &Arc<JobServices> {
         &self.services
     }
 
@@ -305,7 +311,9 @@ impl Job {
                 groups.closed = Some(closed.clone());
                 groups.list.clone()
             };
+            let unpublished = self.services.published.close();
             let stopped = futures::future::join_all(groups.iter().map(|group| group.close(&reason))).await;
+            unpublished.await;
             self.services.agents.flush_output().await;
             // The agent first, so that it does not take the head's going for a fault.
             if let Some(local_node) = &self.local_node {
@@ -335,6 +343,8 @@ impl Job {
     }
 
     fn let_go(&self, why: Error) {
+        drop(self.services.published.close());
+        self.services.clients.close();
         self.services.checkpoint_dir.release();
         self.services.agents.release();
         self.services.head.close(why);
@@ -342,14 +352,21 @@ impl Job {
 }
 
 impl Job {
-    fn group(&self, name: &str) -> Option<Arc<DeviceGroup>> {
+    pub(super) fn group(&self, name: &str) -> Option<Arc<DeviceGroup>> {
         self.groups.lock().list.iter().find(|group| group.spec.name() == name).cloned()
     }
 }
 
 impl AllGroups for Job {
     fn ranks(self: Arc<Self>) -> BoxFuture<'static, Vec<RankView>> {
-        Box::pin(async move { self.inspect(false).await.ranks })
+        Box::pin(async move {
+            let mut ranks = self.inspect(false).await.ranks;
+            let mut cancelled = self.services.clients.cancelled_waits();
+            for view in ranks.iter_mut().filter(|view| view.call.is_none() && view.collective.is_none()) {
+                view.call = cancelled.remove(&(view.group.clone(), view.rank));
+            }
+            ranks
+        })
     }
 
     fn describe_rank(&self, report: Report) -> BoxFuture<'static, Report> {

@@ -66,7 +66,7 @@ fn check<'a>(
 ) -> Result<u64, Box<Report>> {
     let (mut size, mut references, mut references_size) = (0, 0, 0);
     for part in parts {
-        size += part.size();
+        size += part.full_size();
         for handle in handles_of(part) {
             references += 1;
             references_size += check_reference(&handle)?;

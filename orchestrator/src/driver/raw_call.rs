@@ -7,21 +7,32 @@ use std::task::{Context, Poll, ready};
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use rankwise_core::group::Items;
-use rankwise_proto::error::Error;
+use rankwise_core::group::{Issuer, Items, UnreadNotice};
+use rankwise_proto::error::{Error, Report};
 use rankwise_proto::ids::FunctionId;
 use rankwise_proto::schema::{Name, WorkerSchema};
 use rankwise_transport::payload::Payload;
 
-use super::hooks::is_in_hook;
+use super::hooks::hooked_object;
 use super::job::Job;
-use super::sent_call::{CallOptions, Callee, SentCall};
+use super::sent_call::{Callee, SentCall, Source};
 use super::spawn::{Spawn, SpawnGuard};
 use crate::batch::arguments::Arguments;
+use crate::call_options::{CallOptions, Label, Results};
+use crate::client::{Proxy, ProxyCall};
+
+/// One spawn's objects.
+#[derive(Clone)]
+pub(crate) enum Objects {
+    /// In the driver that has made them.
+    Own(Arc<Spawn>),
+    /// In any other process.
+    Proxy(Arc<Proxy>),
+}
 
 /// Whose function is called.
 pub(crate) enum Receiver {
-    Object(Arc<Spawn>),
+    Objects(Objects),
     /// Its object is made for this one call.
     FreeFunction {
         job: Arc<Job>,
@@ -39,30 +50,85 @@ struct Unsent {
 }
 
 impl Unsent {
-    fn send(self, options: CallOptions) -> Result<Box<SentCall>, Error> {
+    fn send(self, options: CallOptions) -> Result<Sent, Error> {
         let Self { receiver, function, arguments } = self;
         match receiver {
-            Receiver::Object(spawn) => SentCall::send(
-                Callee { spawn, function },
-                arguments,
-                CallOptions { is_from_hook: is_in_hook(), ..options },
-            ),
+            Receiver::Objects(Objects::Own(spawn)) => {
+                let of_hook =
+                    |object| Source { issuer: Issuer::Hook(object), is_from_hook: true, ..Source::default() };
+                let source = hooked_object().map(of_hook).unwrap_or_default();
+                SentCall::send(Callee { spawn, function }, arguments, options, source).map(Sent::Own)
+            }
+            Receiver::Objects(Objects::Proxy(proxy)) => {
+                ProxyCall::send(&proxy, function, arguments, options).map(Sent::Proxied)
+            }
             Receiver::FreeFunction { job, schema, role, arguments: definition } => {
                 let mut object = SpawnGuard::new(&job, schema, &[&role], definition)?;
-                let mut call =
-                    SentCall::send(Callee { spawn: object.spawn.clone(), function }, arguments, options)?;
+                let callee = Callee { spawn: object.spawn.clone(), function };
+                let mut call = SentCall::send(callee, arguments, options, Source::default())?;
                 object.let_calls_finish();
                 call.free_function = Some(object);
-                Ok(call)
+                Ok(Sent::Own(call))
             }
         }
+    }
+}
+
+/// A call that is in its group's order, or on its way to the driver.
+pub(crate) enum Sent {
+    Own(Box<SentCall>),
+    Proxied(Box<ProxyCall>),
+}
+
+impl Sent {
+    pub fn label(&self) -> Label {
+        match self {
+            Self::Own(call) => call.callee.label(),
+            Self::Proxied(call) => call.label(),
+        }
+    }
+
+    /// Of one that has been answered: its results in the order of the pieces, and the pieces' item counts if the
+    /// arguments were sliced.
+    pub fn answers(&mut self) -> (&mut Results, &mut Option<Vec<usize>>) {
+        match self {
+            Self::Own(call) => (&mut call.results, &mut call.item_counts),
+            Self::Proxied(call) => (&mut call.results, &mut call.item_counts),
+        }
+    }
+
+    /// See [`SentCall::take_stop`].
+    pub fn take_stop(&mut self) -> Option<BoxFuture<'static, Result<(), Error>>> {
+        if let Self::Own(call) = self { call.take_stop() } else { None }
+    }
+
+    fn abandon(&mut self) {
+        match self {
+            Self::Own(call) => call.abandon(),
+            Self::Proxied(call) => call.abandon(),
+        }
+    }
+
+    fn notice(&self) -> Option<UnreadNotice> {
+        if let Self::Own(call) = self { call.notice } else { None }
+    }
+
+    /// Other ranks may still be busy, and the error must not wait for them.
+    fn fail(&mut self, report: Report) -> BoxFuture<'static, Error> {
+        self.abandon();
+        let Self::Own(call) = self else { return std::future::ready(report.into()).boxed() };
+        let (group, is_for_client) = (call.callee.group().clone(), call.is_for_client);
+        async move {
+            if is_for_client { group.explain_to_client(report).await } else { group.explain(report).await }
+        }
+        .boxed()
     }
 }
 
 #[derive(Default)]
 enum Stage {
     Unsent(Unsent),
-    Sent(Box<SentCall>),
+    Sent(Sent),
     /// Its error is being explained.
     Failing(BoxFuture<'static, Error>),
     #[default]
@@ -73,6 +139,8 @@ enum Stage {
 pub(crate) struct RawCall {
     pub options: CallOptions,
     stage: ManuallyDrop<Stage>,
+    /// What a failure that was taken unread tells.
+    pub(super) notice: Option<UnreadNotice>,
 }
 
 /// The compiler's own code for this would be compiled in a user's crate, at every edit.
@@ -84,13 +152,18 @@ impl Drop for RawCall {
 
 impl RawCall {
     pub fn new(receiver: Receiver, function: FunctionId, arguments: Arguments) -> Self {
-        Self {
-            options: CallOptions::default(),
-            stage: ManuallyDrop::new(Stage::Unsent(Unsent { receiver, function, arguments })),
-        }
+        Self::at(Stage::Unsent(Unsent { receiver, function, arguments }))
     }
 
-    /// Returns whether it has joined its group's order just now.
+    pub(super) fn of_sent(call: Box<SentCall>) -> Self {
+        Self::at(Stage::Sent(Sent::Own(call)))
+    }
+
+    fn at(stage: Stage) -> Self {
+        Self { options: CallOptions::default(), stage: ManuallyDrop::new(stage), notice: None }
+    }
+
+    /// Returns whether it has been sent just now.
     pub fn send_if_unsent(&mut self) -> bool {
         if !matches!(*self.stage, Stage::Unsent(_)) {
             return false;
@@ -105,60 +178,73 @@ impl RawCall {
         self.is_sent()
     }
 
-    /// Whether it is in its group's order.
     pub fn is_sent(&self) -> bool {
         matches!(*self.stage, Stage::Sent(_))
     }
 
     /// See [`SentCall::leave_unread`].
     pub fn leave_unread(&mut self) {
-        if let Stage::Sent(call) = &mut *self.stage {
-            call.leave_unread();
+        match &mut *self.stage {
+            Stage::Sent(Sent::Own(call)) => call.leave_unread(),
+            Stage::Sent(Sent::Proxied(call)) => call.leave_unread(),
+            _ => {}
         }
     }
 
     /// Waits until it has room in the window, or has failed.
     pub fn poll_admitted(&mut self, cx: &Context<'_>) -> Poll<()> {
         self.send_if_unsent();
-        if let Stage::Sent(call) = &*self.stage { call.poll_admitted(cx) } else { Poll::Ready(()) }
+        match &*self.stage {
+            Stage::Sent(Sent::Own(call)) => call.poll_admitted(cx),
+            Stage::Sent(Sent::Proxied(call)) => call.poll_admitted(cx),
+            _ => Poll::Ready(()),
+        }
     }
 
     /// Gives the call once it has its results, or once its stream is open.
-    pub fn poll_answered(&mut self, cx: &mut Context<'_>) -> Poll<Result<Box<SentCall>, Error>> {
+    pub fn poll_answered(&mut self, cx: &mut Context<'_>) -> Poll<Result<Sent, Error>> {
         if self.send_if_unsent() {
             // Calls that are awaited together should all be on their way before one of them polls for its reply.
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
         let answered = match &mut *self.stage {
-            Stage::Sent(call) => ready!(call.poll_answered(cx)),
+            Stage::Sent(Sent::Own(call)) => ready!(call.poll_answered(cx)),
+            Stage::Sent(Sent::Proxied(call)) => ready!(call.poll_answered(cx)),
             Stage::Failing(error) => return error.poll_unpin(cx).map(Err),
             Stage::Unsent(_) | Stage::Over => return Poll::Pending,
         };
         let Stage::Sent(mut call) = std::mem::take(&mut *self.stage) else { return Poll::Pending };
         let Err(report) = answered else { return Poll::Ready(Ok(call)) };
-        // Other ranks may still be busy, and the error must not wait for them.
-        call.abandon();
-        *self.stage =
-            Stage::Failing(async move { call.callee.group().clone().explain(*report).await }.boxed());
+        self.notice = call.notice();
+        let explaining = call.fail(*report);
+        // A free function's processes are needed for the explanation.
+        *self.stage = Stage::Failing(explaining.inspect(move |_| drop(call)).boxed());
         self.poll_answered(cx)
     }
 }
 
 /// The items of a call whose stream is open.
 pub(crate) struct RawStream {
-    call: Box<SentCall>,
+    call: Sent,
+    pub label: Arc<Label>,
     unread: Items<Payload>,
     failure: Option<BoxFuture<'static, Error>>,
 }
 
 impl RawStream {
-    pub fn new(call: Box<SentCall>) -> Self {
-        Self { call, unread: Items::new(), failure: None }
+    pub fn new(call: Sent) -> Self {
+        Self { label: Arc::new(call.label()), call, unread: Items::new(), failure: None }
     }
 
-    pub fn callee(&self) -> &Callee {
-        &self.call.callee
+    /// What a failure that was taken unread tells.
+    pub(super) fn notice(&self) -> Option<UnreadNotice> {
+        self.call.notice()
+    }
+
+    /// See [`SentCall::holds_up_others`].
+    pub(super) fn holds_up_others(&self) -> bool {
+        matches!(&self.call, Sent::Own(call) if call.holds_up_others())
     }
 
     /// Ends the work. No further item comes.
@@ -169,11 +255,14 @@ impl RawStream {
 
     /// The next item, with its rank. A failure is the last thing that it gives.
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<(usize, Payload), Error>>> {
-        if self.unread.is_empty()
-            && let Err(report) = ready!(self.call.poll_items(cx, &mut self.unread))
-        {
-            let group = self.call.callee.group().clone();
-            self.failure = Some(async move { group.explain(*report).await }.boxed());
+        if self.unread.is_empty() {
+            let taken = match &mut self.call {
+                Sent::Own(call) => ready!(call.poll_items(cx, &mut self.unread)),
+                Sent::Proxied(call) => ready!(call.poll_item(cx)).map(|item| self.unread.extend(item)),
+            };
+            if let Err(report) = taken {
+                self.failure = Some(self.call.fail(*report));
+            }
         }
         if let Some(item) = self.unread.pop_front() {
             return Poll::Ready(Some(Ok(item)));
@@ -183,7 +272,9 @@ impl RawStream {
             None => None,
         };
         self.failure = None;
-        self.call.free_function = None;
+        if let Sent::Own(call) = &mut self.call {
+            call.free_function = None;
+        }
         Poll::Ready(failure.map(Err))
     }
 }

@@ -3,33 +3,31 @@
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use rankwise_core::group::{Deadline, Items, Outcome, PerRank, Submission};
+use rankwise_core::group::{Deadline, Issuer, Items, Outcome, Submission, UnreadNotice};
 use rankwise_core::plan::CallPlan;
 use rankwise_proto::error::{Error, ErrorKind, Report};
 use rankwise_proto::ids::FunctionId;
 use rankwise_proto::schema::FunctionSchema;
 use rankwise_transport::payload::Payload;
 
-use super::calls::Ticket;
+use super::calls::{Holding, Ticket};
 use super::device_group::DeviceGroup;
 use super::pieces::{self, Pieces};
 use super::spawn::{Spawn, SpawnGuard};
 use crate::batch::arguments::Arguments;
+use crate::call_options::{CallOptions, Label, Progress, Results};
 
-/// Gets the items that are done, and their total.
-pub type Progress = Box<dyn FnMut(usize, usize) + Send>;
-
-#[derive(Default)]
-pub(crate) struct CallOptions {
-    pub progress: Option<Progress>,
-    pub timeout: Option<Duration>,
-    pub rank: Option<usize>,
+/// For whom a call is made.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Source {
+    pub issuer: Issuer,
     pub is_from_hook: bool,
+    pub holding: Holding,
 }
 
 /// One function of one spawn.
@@ -41,7 +39,7 @@ pub(crate) struct Callee {
 }
 
 impl Callee {
-    fn schema(&self) -> &FunctionSchema {
+    pub(super) fn schema(&self) -> &FunctionSchema {
         &self.spawn.schema.functions[usize::from(self.function.0)]
     }
 
@@ -49,15 +47,17 @@ impl Callee {
         self.spawn.group_of(self.schema().role.as_deref())
     }
 
-    /// Names its function in `report`, and its group unless another's rank is to blame.
-    pub fn error(&self, report: Report) -> Error {
-        let group = report.group.clone().unwrap_or_else(|| self.group().spec.name().to_owned());
-        report.in_group(&group).in_function(&self.schema().name).into()
+    /// Which ranks get a call now.
+    #[inline]
+    pub(super) fn plan(&self, on_rank: Option<usize>) -> Result<CallPlan<'_>, Box<Report>> {
+        let group = self.group();
+        CallPlan::new((self.function, self.schema()), group.world_size(), &group.spec.mesh, on_rank)
+    }
+
+    pub fn label(&self) -> Label {
+        Label { group: self.group().spec.name().to_owned(), function: self.schema().name.clone() }
     }
 }
-
-/// Each with its rank.
-pub(crate) type Results = PerRank<(usize, Payload)>;
 
 /// A balanced call lets its task do other things after so many chunks.
 const CHUNKS_PER_POLL: usize = 256;
@@ -69,10 +69,10 @@ struct Chunk {
 }
 
 impl Future for Chunk {
-    type Output = (usize, Outcome<Payload>);
+    type Output = (usize, Outcome<Payload>, Option<UnreadNotice>);
 
     fn poll(mut self: std::pin::Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.ticket.poll_unpin(cx).map(|outcome| (self.position, outcome))
+        self.ticket.poll_unpin(cx).map(|outcome| (self.position, outcome, self.ticket.notice))
     }
 }
 
@@ -98,6 +98,9 @@ pub(crate) struct SentCall {
     pub item_counts: Option<Vec<usize>>,
     awaiting: ManuallyDrop<Awaiting>,
     progress: Option<Progress>,
+    pub(super) is_for_client: bool,
+    /// What a failure that was taken unread tells.
+    pub(super) notice: Option<UnreadNotice>,
     /// It is let go only when the call has been cancelled.
     pub(super) free_function: Option<SpawnGuard>,
 }
@@ -115,15 +118,18 @@ impl SentCall {
         callee: Callee,
         arguments: Arguments,
         options: CallOptions,
+        source: Source,
     ) -> Result<Box<Self>, Error> {
         let (awaiting, item_counts) =
-            submit(&callee, arguments, &options).map_err(|report| callee.error(*report))?;
+            submit(&callee, arguments, &options, source).map_err(|report| callee.label().error(*report))?;
         Ok(Box::new(Self {
             callee,
             results: Results::new(),
             item_counts,
             awaiting: ManuallyDrop::new(awaiting),
             progress: options.progress,
+            is_for_client: source.issuer.client().is_some(),
+            notice: None,
             free_function: None,
         }))
     }
@@ -156,7 +162,9 @@ impl SentCall {
                 if is_stream && ready!(ticket.poll_opened(cx)) {
                     return Poll::Ready(Ok(()));
                 }
-                self.results = ready!(ticket.poll_unpin(cx))?.results;
+                let outcome = ready!(ticket.poll_unpin(cx));
+                self.notice = ticket.notice;
+                self.results = outcome?.results;
                 report_progress(None);
             }
             Awaiting::Chunks { newest, running, results, items_done } => {
@@ -168,7 +176,10 @@ impl SentCall {
                         running.extend(std::mem::replace(newest, next));
                         results.push((0, Payload::default()));
                     }
-                    let Some((position, outcome)) = ready!(running.poll_next_unpin(cx)) else { break };
+                    let Some((position, outcome, notice)) = ready!(running.poll_next_unpin(cx)) else {
+                        break;
+                    };
+                    self.notice = notice;
                     if let Some(result) = outcome.map_err(|report| of_chunk(report, position))?.results.pop()
                     {
                         results[position] = result;
@@ -199,6 +210,7 @@ impl SentCall {
         if let Awaiting::Whole(ticket) = &mut *self.awaiting
             && let Some(outcome) = ready!(ticket.poll_items(cx, into))
         {
+            self.notice = ticket.notice;
             self.abandon();
             outcome?;
         }
@@ -214,12 +226,17 @@ impl SentCall {
     /// The program will not learn its outcome, which therefore tells it of no restart.
     pub(super) fn leave_unread(&mut self) {
         match &mut *self.awaiting {
-            Awaiting::Whole(ticket) => ticket.is_unread = true,
+            Awaiting::Whole(ticket) => ticket.holding.is_unread = true,
             Awaiting::Chunks { newest, running, .. } => {
-                newest.iter_mut().chain(running).for_each(|chunk| chunk.ticket.is_unread = true);
+                newest.iter_mut().chain(running).for_each(|chunk| chunk.ticket.holding.is_unread = true);
             }
             Awaiting::Nothing => {}
         }
+    }
+
+    /// See [`Ticket::holds_up_others`].
+    pub(super) fn holds_up_others(&self) -> bool {
+        matches!(&*self.awaiting, Awaiting::Whole(ticket) if ticket.holds_up_others())
     }
 
     /// Cancels whatever of it is still queued or running.
@@ -233,18 +250,14 @@ fn submit(
     callee: &Callee,
     arguments: Arguments,
     options: &CallOptions,
+    Source { issuer, is_from_hook, holding }: Source,
 ) -> Result<(Awaiting, Option<Vec<usize>>), Box<Report>> {
     let deadline = options.timeout.and_then(|timeout| Deadline::after(timeout, Instant::now()));
     let group = callee.group();
     let shared = &group.shared;
     let object = callee.spawn.object;
     let _cutting = shared.begin_cutting();
-    let plan = CallPlan::new(
-        (callee.function, callee.schema()),
-        group.world_size(),
-        &group.spec.mesh,
-        options.rank,
-    )?;
+    let plan = callee.plan(options.rank)?;
     let job_losses = Some(group.services.directories.losses());
     let mut chunks = match pieces::encode(arguments, plan.division(), group, |piece| plan.rank_of(piece))? {
         Pieces::Chunks(chunks) => chunks,
@@ -255,23 +268,24 @@ fn submit(
             }
             let mut call = plan.submission(object, &payloads, size, deadline);
             call.job_losses = job_losses;
-            call.scheduling.is_from_hook = options.is_from_hook;
-            let ticket = Ticket::new(shared, shared.with_state(|state| state.submit(call)));
+            call.issuer = issuer;
+            call.scheduling.is_from_hook = is_from_hook;
+            let ticket = Ticket::held(shared, shared.with_state(|state| state.submit(call)), holding);
             return Ok((Awaiting::Whole(ticket), item_counts));
         }
     };
     let item_counts = std::mem::take(&mut chunks.item_counts);
     let mut pattern =
-        Submission { job_losses, ..plan.submission(object, &[Payload::default()], 0, deadline) };
-    pattern.scheduling.is_from_hook = options.is_from_hook;
+        Submission { job_losses, issuer, ..plan.submission(object, &[Payload::default()], 0, deadline) };
+    pattern.scheduling.is_from_hook = is_from_hook;
     let make = move |position| {
         let payload = chunks.take(position);
-        let mut chunk = Submission { size: payload.size(), ..pattern.clone() };
+        let mut chunk = Submission { size: payload.full_size(), ..pattern.clone() };
         chunk.parts.iter_mut().for_each(|part| part.payload = payload.clone());
         chunk
     };
     let key = shared.with_state(|state| state.submit_chunks(item_counts.len(), Box::new(make)));
-    let newest = Some(Chunk { position: 0, ticket: Ticket::new(shared, key) });
+    let newest = Some(Chunk { position: 0, ticket: Ticket::held(shared, key, holding) });
     let awaiting =
         Awaiting::Chunks { newest, running: FuturesUnordered::new(), results: Vec::new(), items_done: 0 };
     Ok((awaiting, Some(item_counts)))

@@ -17,10 +17,12 @@ use rankwise_worker::timeline;
 use super::agent_link::AgentLink;
 use super::agents::Agents;
 use super::checkpoint_dir::CheckpointDir;
+use super::clients::Clients;
 use super::diagnosis::Diagnosis;
 use super::directories::Directories;
 use super::head_client::HeadClient;
 use super::preemption::Preemption;
+use super::published::Published;
 use super::state_changes::StateChanges;
 use super::timeline::Timeline;
 use crate::config::{Config, Settings};
@@ -41,6 +43,8 @@ pub(crate) struct JobServices {
     pub peer_token: Token,
     pub timeline: Option<Timeline>,
     pub preemption: Preemption,
+    pub(super) clients: Clients,
+    pub(super) published: Published,
     pub(super) checkpoint_dir: CheckpointDir,
     /// Checkpoints, resumes, restores and resizes take turns.
     pub(super) state_changes: StateChanges,

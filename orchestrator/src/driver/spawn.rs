@@ -5,18 +5,19 @@ use std::time::Instant;
 
 use futures::TryFutureExt;
 use futures::future::{BoxFuture, OptionFuture, join_all, try_join_all};
-use rankwise_core::group::{Blueprint, Snapshot, StopReason, snapshot_call};
+use rankwise_core::group::{Blueprint, Issuer, Snapshot, StopReason, snapshot_call};
 use rankwise_core::plan::Division;
 use rankwise_node::console::Console;
 use rankwise_proto::error::{Error, ErrorKind, Report, error};
 use rankwise_proto::ids::ObjectId;
 use rankwise_proto::messages::agent::Fault;
+use rankwise_proto::messages::gateway::{Description, GroupShape, HandleId};
 use rankwise_proto::schema::{SnapshotFunctions, WorkerSchema};
 use rankwise_transport::runtime::CONTROL;
 
 use super::calls::{STATE_CODEC, SharedGroup, Taken, Ticket};
 use super::device_group::DeviceGroup;
-use super::hooks::{Hook, is_in_hook, refuse_in_hook};
+use super::hooks::{Hook, hooked_object, refuse_in_hook};
 use super::job::Job;
 use super::pieces::{self, Pieces};
 use crate::batch::arguments::Arguments;
@@ -35,6 +36,46 @@ pub(crate) struct Spawn {
 }
 
 impl Spawn {
+    /// The one that a handle of this job's has travelled for. It fails if that has been stopped.
+    pub fn find(job: &Job, handle: &HandleId) -> Result<Arc<Self>, Error> {
+        let (mut schema, mut homes) = (None, Vec::new());
+        for group in job.groups()? {
+            if let Some((found, roles)) = group.shared.with_state(|state| state.describe(handle.object)) {
+                let at = if group.spec.name() == handle.group { 0 } else { homes.len() };
+                homes.insert(at, Home { group, roles });
+                schema = Some(found);
+            }
+        }
+        let schema = schema.filter(|_| homes[0].group.spec.name() == handle.group);
+        let stopped = || {
+            Report::new(ErrorKind::Stopped, "these workers were stopped; spawn new ones")
+                .in_group(&handle.group)
+        };
+        Ok(Arc::new(Self { schema: schema.ok_or_else(stopped)?, object: handle.object, homes }))
+    }
+
+    /// What its handles travel as.
+    pub fn handle_id(&self) -> HandleId {
+        let first = self.group_of(None);
+        HandleId {
+            job: first.services.id,
+            object: self.object,
+            worker: self.schema.name.to_string(),
+            group: first.spec.name().to_owned(),
+            world_size: first.world_size(),
+        }
+    }
+
+    pub(super) fn describe(&self) -> Description {
+        let shape = |Home { group, roles }: &Home| GroupShape {
+            name: group.spec.name().to_owned(),
+            roles: roles.clone(),
+            world_size: group.world_size(),
+            mesh: group.spec.mesh.clone(),
+        };
+        Description { schema: self.schema.clone(), groups: self.homes.iter().map(shape).collect() }
+    }
+
     /// The device group of a role, or of the first. After `spawn_in`, the worker's one role has another name, and
     /// means the first too.
     pub fn group_of(&self, role: Option<&str>) -> &Arc<DeviceGroup> {
@@ -122,7 +163,8 @@ impl Spawn {
             let Some(mut call) = snapshot_call(self.object, &self.schema, group.world_size(), None) else {
                 continue;
             };
-            call.scheduling.is_from_hook = is_in_hook();
+            call.scheduling.is_from_hook = hooked_object().is_some();
+            call.issuer = hooked_object().map_or(Issuer::Driver, Issuer::Hook);
             takes.push(group.run(call).map_ok(|completed| Taken {
                 group: &group.shared,
                 object: self.object,

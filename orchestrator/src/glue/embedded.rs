@@ -18,14 +18,16 @@ use tokio::sync::mpsc;
 
 use super::send::queue_constructors;
 use super::untyped_call::UntypedCall;
+use crate::api::attach::attach_as;
 use crate::api::cluster::{self, Boxed, Cluster, in_background};
 use crate::api::group::Group;
+use crate::api::handle;
 use crate::api::remote::{self, Remote};
 use crate::batch::arguments::Arguments;
 use crate::boot;
 use crate::config::Config;
 use crate::driver::hooks::Hook;
-use crate::driver::raw_call::{RawCall, Receiver};
+use crate::driver::raw_call::{Objects, RawCall, Receiver};
 
 pub use super::probe::Cut;
 pub use super::untyped_call::{Item, Items, Options, Replies, UntypedCall as Call};
@@ -73,11 +75,45 @@ pub fn resume(cluster: &Cluster) -> Boxed<Option<DriverState>> {
 }
 
 /// The runs of an `on_restart` hook, until its objects are stopped.
-pub fn hook_runs(group: &Group) -> mpsc::UnboundedReceiver<HookRun> {
+pub fn hook_runs(group: &Group) -> Result<mpsc::UnboundedReceiver<HookRun>, Error> {
     let (runs, received) = mpsc::unbounded_channel();
     let start: Hook = Arc::new(move |run| _ = runs.send(run));
-    group.spawn.add_hook(&start);
-    received
+    group.spawn("on_restart")?.add_hook(&start);
+    Ok(received)
+}
+
+pub fn publish(cluster: &Cluster, name: &str, group: &Group) -> Boxed<()> {
+    cluster::publish(cluster.job.clone(), name, group)
+}
+
+pub fn attach(name: &str) -> Boxed<Group> {
+    attach_as(name, None)
+}
+
+/// What stands for a handle in a value.
+pub fn handle_stub(group: &Group) -> Result<Vec<u8>, String> {
+    handle::stub_of(group)
+}
+
+pub fn group_in(stub: &[u8]) -> Result<Group, String> {
+    handle::group_in(stub, None)
+}
+
+pub fn worker_name(group: &Group) -> String {
+    group.handle_id().worker
+}
+
+/// Whether a call would be sent without waiting for the driver.
+pub fn is_described(group: &Group) -> bool {
+    if let Objects::Proxy(proxy) = &group.0 { proxy.is_described() } else { true }
+}
+
+/// Blocks while the driver is asked, unless the group [is described](is_described).
+pub fn schema_of(group: &Group) -> Result<Arc<WorkerSchema>, Error> {
+    match &group.0 {
+        Objects::Own(spawn) => Ok(spawn.schema.clone()),
+        Objects::Proxy(proxy) => Ok(proxy.describe().map_err(|report| *report)?.schema.clone()),
+    }
 }
 
 /// Waits until all that the ranks have printed so far is shown.
@@ -110,17 +146,13 @@ pub fn spawn(
     arguments: Arguments,
 ) -> Result<Boxed<Group>, Error> {
     let guard = queue_constructors(cluster, schema, own_roles, role, arguments)?;
-    Ok(async { Ok(Group { spawn: guard.built().await? }) }.boxed())
+    Ok(async { Ok(Group(Objects::Own(guard.built().await?))) }.boxed())
 }
 
 /// Encodes the arguments and sends the call, now.
 pub fn call(group: &Group, function: FunctionId, arguments: Arguments, options: Options) -> UntypedCall {
-    let console = group.spawn.console().clone();
-    UntypedCall::send(
-        RawCall::new(Receiver::Object(group.spawn.clone()), function, arguments),
-        options,
-        console,
-    )
+    let console = if let Objects::Own(spawn) = &group.0 { Some(spawn.console().clone()) } else { None };
+    UntypedCall::send(RawCall::new(Receiver::Objects(group.0.clone()), function, arguments), options, console)
 }
 
 /// As [`call`], for a free function. Its object's constructor gets `definition`.
@@ -131,7 +163,7 @@ pub fn launch(
     options: Options,
 ) -> UntypedCall {
     let job = cluster.job.clone();
-    let console = job.services().console.clone();
+    let console = Some(job.services().console.clone());
     let receiver =
         Receiver::FreeFunction { job, schema: Arc::new(schema), role: role.into(), arguments: definition };
     UntypedCall::send(RawCall::new(receiver, FunctionId(0), arguments), options, console)

@@ -7,6 +7,7 @@ use rankwise_worker::invocation::to_completion;
 
 use crate::boot;
 
+pub use crate::api::handle::{Handle, deserialize_handle, serialize_handle};
 pub use crate::batch::arguments::{Arguments, Packer};
 pub use crate::batch::columns::{Field, common_count};
 #[cfg(feature = "cli")]
@@ -24,12 +25,14 @@ pub use rankwise_proto::ids::FunctionId;
 pub use rankwise_proto::schema::{
     ClassDeclaration, FunctionSchema, Language, MethodDeclaration, SnapshotFunctions, Targets, WorkerSchema,
 };
+pub use rankwise_proto::signature::{FunctionSignature, Parameter};
 pub use rankwise_proto::state::StateLayout;
 pub use rankwise_transport::payload::Payload;
 pub use rankwise_worker::invocation::Invocation;
 pub use rankwise_worker::raised::Raised;
 pub use rankwise_worker::registry::{Object, RANKWISE_WORKER_TYPES, Started, WorkerType};
 pub use rankwise_worker::value::{codec, python_codec};
+pub use serde;
 
 /// The `collect` modes.
 pub mod collect {

@@ -14,12 +14,12 @@ use crate::api::cluster::Cluster;
 use crate::api::group::Group;
 use crate::api::reading::ReplyReader;
 use crate::batch::arguments::Arguments;
-use crate::driver::raw_call::Receiver;
+use crate::driver::raw_call::{Objects, Receiver};
 use crate::driver::spawn::SpawnGuard;
 
 /// A call of a worker's function.
 pub fn call<T>(group: &Group, function: FunctionId, arguments: Arguments, reader: ReplyReader<T>) -> Call<T> {
-    Call::new(Receiver::Object(group.spawn.clone()), function, arguments, reader)
+    Call::new(Receiver::Objects(group.0.clone()), function, arguments, reader)
 }
 
 /// A call of a free function.
@@ -78,7 +78,7 @@ fn build<'a>(
 ) -> BoxFuture<'a, Result<Group, Error>> {
     async move {
         let guard = queue_constructors(cluster, schema, own_roles, role, arguments)?;
-        Ok(Group { spawn: guard.built().await? })
+        Ok(Group(Objects::Own(guard.built().await?)))
     }
     .boxed()
 }

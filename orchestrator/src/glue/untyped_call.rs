@@ -1,6 +1,8 @@
 //! A call whose caller decodes and joins the payloads itself.
 #![allow(missing_docs)]
 
+use std::io::Write;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -10,9 +12,8 @@ use rankwise_proto::error::{Error, ErrorKind};
 use rankwise_transport::payload::{CodecError, Payload};
 use rankwise_transport::runtime::DATA;
 
-use crate::api::reading::{unjoinable, unreadable};
-use crate::driver::raw_call::{RawCall, RawStream};
-use crate::driver::sent_call::{CallOptions, Callee, Progress, SentCall};
+use crate::call_options::{CallOptions, Label, Progress};
+use crate::driver::raw_call::{RawCall, RawStream, Sent};
 
 /// As the methods of [`Call`](crate::Call) set them.
 pub struct Options {
@@ -24,16 +25,17 @@ pub struct Options {
 /// Dropping it cancels the call.
 pub struct UntypedCall {
     raw: RawCall,
-    console: Console,
+    /// Absent outside the driver.
+    console: Option<Console>,
 }
 
 impl UntypedCall {
     pub(super) fn send(
         mut raw: RawCall,
         Options { timeout, rank, progress }: Options,
-        console: Console,
+        console: Option<Console>,
     ) -> Self {
-        raw.options = CallOptions { progress, timeout, rank, ..CallOptions::default() };
+        raw.options = CallOptions { progress, timeout, rank };
         raw.send_if_unsent();
         Self { raw, console }
     }
@@ -67,32 +69,36 @@ impl UntypedCall {
             if let Err(error) = std::future::poll_fn(|cx| self.raw.poll_answered(cx)).await
                 && error.kind() != ErrorKind::Stopped
             {
-                self.console.warn(format_args!("a call failed, and nobody asked for its result: {error}"));
+                let warning = format!("a call failed, and nobody asked for its result: {error}");
+                match &self.console {
+                    Some(console) => console.warn(warning),
+                    None => _ = writeln!(std::io::stderr(), "rankwise: warning: {warning}"),
+                }
             }
         });
     }
 }
 
 /// A call that has been answered.
-pub struct Replies(Box<SentCall>);
+pub struct Replies(Sent);
 
 impl Replies {
     /// Each with its rank, in the order of the parts.
     pub fn take_results(&mut self) -> impl Iterator<Item = (usize, Payload)> + use<> {
-        std::mem::take(&mut self.0.results).into_iter()
+        std::mem::take(self.0.answers().0).into_iter()
     }
 
     /// Of each part, if the arguments were sliced.
     pub fn take_item_counts(&mut self) -> Option<Vec<usize>> {
-        self.0.item_counts.take()
+        self.0.answers().1.take()
     }
 
     pub fn unreadable(&self, rank: usize, cause: &CodecError) -> Error {
-        unreadable(&self.0.callee, rank, cause)
+        self.0.label().unreadable(rank, cause)
     }
 
     pub fn unjoinable(&self, cause: &dyn std::fmt::Display) -> Error {
-        unjoinable(&self.0.callee, cause)
+        self.0.label().unjoinable(cause)
     }
 
     /// For a free function: what stops its processes.
@@ -111,18 +117,18 @@ pub struct Items(RawStream);
 impl Items {
     /// A failure is the last thing that it gives.
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Item, Error>>> {
-        self.0.poll_next(cx).map_ok(|(rank, payload)| Item { rank, payload, callee: self.0.callee().clone() })
+        self.0.poll_next(cx).map_ok(|(rank, payload)| Item { rank, payload, label: self.0.label.clone() })
     }
 }
 
 pub struct Item {
     pub rank: usize,
     pub payload: Payload,
-    callee: Callee,
+    label: Arc<Label>,
 }
 
 impl Item {
     pub fn unreadable(&self, cause: &CodecError) -> Error {
-        unreadable(&self.callee, self.rank, cause)
+        self.label.unreadable(self.rank, cause)
     }
 }

@@ -8,6 +8,7 @@ mod python;
 mod ratios;
 mod serving;
 mod subject;
+mod workers;
 
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
@@ -33,6 +34,8 @@ enum Part {
     Python,
     /// Streams, `balance` and `Remote`
     Serving,
+    /// Calls from workers
+    Workers,
     /// Calls, streams and `Remote` between hosts. It needs root
     Hosts,
     /// `rankwise run`, beside torchrun if that is on the path. It needs root, to keep torchrun off the network
@@ -143,7 +146,7 @@ fn lines_of(part: Part) -> anyhow::Result<Vec<String>> {
         );
         return Ok(Vec::new());
     }
-    for (count, name) in [(2, "calls"), (3, "serving")] {
+    for (count, name) in [(2, "calls"), (3, "serving"), (2, "workers")] {
         let hosts = Hosts::new(count);
         let _far: Vec<_> = (1..count)
             .map(|host| Program::start(hosts.job_node(host, count, &own).env("RANKWISE_LABELS", "side=far")))
@@ -172,6 +175,7 @@ async fn main() -> anyhow::Result<()> {
         ([Part::Collectives], true) => calls::collectives().await,
         ([Part::Python], true) => python::run().await,
         ([Part::Serving], true) => serving::run(is_far).await,
+        ([Part::Workers], true) => workers::run(if is_far { "hosts_" } else { "" }).await,
         _ => {
             let peers = peers.map(std::fs::read_to_string).transpose()?;
             if parts.is_empty() {

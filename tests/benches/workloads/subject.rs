@@ -50,6 +50,27 @@ impl Subject {
         bytes.iter().step_by(4096).copied().map(u64::from).sum()
     }
 
+    /// The sorted microseconds of so many calls of another's `echo`.
+    #[function(execute = "first")]
+    async fn time_echoes(other: SubjectGroup, runs: usize) -> Vec<f64> {
+        crate::timings(runs, async || assert_eq!(other.echo(7).await.unwrap(), [7])).await
+    }
+
+    /// The same for `echo_buffer`, with so many bytes.
+    #[function(execute = "first")]
+    async fn time_bulk(other: SubjectGroup, size: usize, runs: usize) -> Vec<f64> {
+        let bytes = vec![3; size];
+        let echo = async || other.echo_buffer(Buffer::from_slice(&bytes)).await.unwrap();
+        assert!(echo().await[0][..] == bytes);
+        crate::timings(runs, echo).await
+    }
+
+    /// Waits for a call that is behind this one.
+    #[function(execute = "first")]
+    fn call_itself(own: SubjectGroup) -> Result<(), Error> {
+        own.echo(7).wait().map(drop)
+    }
+
     #[function]
     fn pid() -> u32 {
         std::process::id()

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use rankwise::{Cluster, Config, Error, ErrorKind};
+use rankwise_tests::agent::AgentGroup;
 use rankwise_tests::probe::ProbeGroup;
 use rankwise_tests::puppet::{ANSWER, Fault, Order};
 use serde_json::{Value, json};
@@ -20,6 +21,8 @@ struct Puppet {
     probes: Vec<ProbeGroup>,
     turn: usize,
     streams: Vec<rankwise::Streaming<usize>>,
+    served: Option<ServerGroup>,
+    hoarded: Option<rankwise::Streaming<(usize, u64)>>,
     stored: Option<rankwise::Remote<Rows>>,
     background: JoinSet<Result<(), Error>>,
     joining: Arc<AtomicBool>,
@@ -56,6 +59,7 @@ impl Puppet {
 
     async fn obey(&mut self, order: Order) -> Result<Value, Error> {
         let probe = || self.probes[self.turn].clone();
+        let served = || self.served.clone().expect("a server");
         match order {
             Order::Start(yaml) => self.cluster = Some(Cluster::start(Config::from_yaml(&yaml)?).await?),
             Order::Spawn(role, act) => {
@@ -141,6 +145,29 @@ impl Puppet {
                 assert!(call.timeout(limit).await?.into_iter().eq(1..=items));
             }
             Order::Drill(drill) => drill.run(self.cluster.as_ref().expect("a cluster")).await?,
+            Order::CallDrill(drill) => drill.run(self.cluster.as_ref().expect("a cluster")).await?,
+            Order::HaulBetween(from, to, size) => {
+                let agent =
+                    AgentGroup::spawn_in(self.cluster.as_ref().expect("a cluster"), &from, None).await?;
+                agent.haul(self.server(&to).await?, size).await?;
+            }
+            Order::Publish(name) => {
+                let server = self.served.insert(self.server("default").await?);
+                self.cluster.as_ref().expect("a cluster").publish(&name, server).await?;
+            }
+            Order::Attach(name) => self.served = Some(rankwise::attach(&name).await?),
+            Order::Count(end) => {
+                let numbers: Vec<_> = served().count(end, None, None).on_rank(0).await?.try_collect().await?;
+                return Ok(json!(numbers.iter().map(|(_, number)| number).sum::<u64>()));
+            }
+            Order::Hoard => {
+                let stream = self.hoarded.insert(served().count(u64::MAX, None, None).await?);
+                stream.next().await.expect("an item")?;
+            }
+            Order::Drain => {
+                self.hoarded.take().expect("a stream").take(1 << 20).try_for_each(async |_| Ok(())).await?
+            }
+            Order::Serve(act) => drop(served().anywhere(Some(act)).await?),
             Order::OpenStream => self
                 .streams
                 .push(ServerGroup::spawn(self.cluster.as_ref().expect("a cluster")).await?.stall().await?),

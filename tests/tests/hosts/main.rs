@@ -3,6 +3,7 @@
 mod checkpoints;
 mod data;
 mod faults;
+mod handles;
 mod launchers;
 mod networks;
 mod python;

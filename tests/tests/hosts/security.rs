@@ -48,6 +48,7 @@ fn another_user_on_the_machine_gets_no_answer() {
     let hosts = Hosts::new(1);
     let mut driver = Program::start(&mut hosts.command(0, PUPPET));
     driver.bring_up(&yaml("device: CPU, ranks: 1", ""));
+    driver.order(&Order::Publish("engine".into()));
     // Whoever is let in is first told the version.
     let script = "import os, socket, sys
 names = {line.split()[-1][1:] for line in open('/proc/net/unix') if '@rankwise-' in line and 'port' not in line}
@@ -57,6 +58,6 @@ for name in names:
         door.connect('\\0' + name)
         print('answered' if door.recv(1) else 'closed')";
     let knock = |user| run(hosts.command(0, "python3").args(["-c", script, user]));
-    assert_eq!((knock("0"), knock("65534")), ("answered\n".repeat(3), "closed\n".repeat(3)));
+    assert_eq!((knock("0"), knock("65534")), ("answered\n".repeat(4), "closed\n".repeat(4)));
     assert_eq!(run(hosts.command(0, "ss").arg("-Hltu")), "", "nothing listens on the network");
 }

@@ -1,5 +1,6 @@
 //! Whole-system tests on one machine, with real processes.
 
+mod attach;
 mod blame;
 mod buffers;
 mod calls;
@@ -9,6 +10,7 @@ mod command;
 mod devices;
 mod dispatch;
 mod failures;
+mod handles;
 mod insight;
 mod limits;
 mod load;

@@ -41,6 +41,8 @@ pub enum ErrorKind {
     Network,
     /// A checkpoint cannot be written or read, or does not fit the program.
     Checkpoint,
+    /// Calls wait for each other in a circle, and this one was failed to break it. Ranks that have it still finish it.
+    Deadlock,
 }
 
 /// Where a rank's process runs.

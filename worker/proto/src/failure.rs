@@ -27,6 +27,8 @@ pub struct Origin {
     /// Absent for the group of the rank that failed.
     pub group: Option<String>,
     pub rank: usize,
+    /// The function that failed there, if the rank that passes it on had called that.
+    pub function: Option<String>,
 }
 
 impl Failure {
@@ -41,8 +43,12 @@ impl Failure {
 
     /// For an error of the framework's that ends a function. It keeps its kind and its rank.
     pub fn passed_on(error: Error) -> Self {
-        let Report { kind, message, group, rank, .. } = error.into();
-        Self { origin: rank.map(|rank| Origin { group, rank }), ..Self::new(kind, message) }
+        let Report { kind, message, group, rank, function, exception, .. } = error.into();
+        Self {
+            origin: rank.map(|rank| Origin { group, rank, function }),
+            exception,
+            ..Self::new(kind, message)
+        }
     }
 
     /// For the error that a function returned, which `describe` puts into words.
@@ -64,7 +70,8 @@ impl Failure {
             ErrorKind::Argument | ErrorKind::TooLarge => ErrorKind::Method,
             kind => kind,
         };
-        Self { origin: passed_on.origin, ..Self::new(kind, if is_bare { passed_on.message } else { text }) }
+        let Self { origin, exception, message, .. } = passed_on;
+        Self { origin, exception, ..Self::new(kind, if is_bare { message } else { text }) }
     }
 
     /// For a payload with more references than a header holds.
@@ -93,7 +100,7 @@ mod tests {
     #[test]
     fn an_error_of_ours_keeps_its_kind_and_rank_in_any_wrapping() {
         let lost = Error::from(Report::new(ErrorKind::WorkerLost, "died").in_group("g").on_rank(3));
-        let origin = Some(Origin { group: Some("g".into()), rank: 3 });
+        let origin = Some(Origin { group: Some("g".into()), rank: 3, function: None });
         let bare = Failure::raised(|| lost.to_string());
         assert_eq!(
             bare,

@@ -63,3 +63,15 @@ pub struct RequestId(pub u64);
 /// A node, as one job has it. Another job may still reach a node that this one has lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct JobNode(pub JobId, pub NodeId);
+
+/// One connection to a job's gateway, of a worker or of an attached program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ClientId(pub u64);
+
+/// Names one call among a client's. Later calls have greater numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CallNumber(pub u64);
+
+/// One call of one client, within a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ClientCall(pub ClientId, pub CallNumber);

@@ -16,6 +16,7 @@ pub mod messages;
 pub mod program;
 pub mod resources;
 pub mod schema;
+pub mod signature;
 pub mod state;
 pub mod token;
 pub mod version;

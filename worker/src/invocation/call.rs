@@ -7,13 +7,14 @@ use std::sync::Arc;
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::failure::Failure;
 use rankwise_proto::ids::{CallId, FunctionId};
-use rankwise_proto::messages::call::{EXPORT_SIZE, MAX_REFERENCES_SIZE};
-use rankwise_proto::schema::SnapshotFunctions;
+use rankwise_proto::messages::call::{ClientNeeds, EXPORT_SIZE, MAX_REFERENCES_SIZE};
+use rankwise_proto::schema::{Language, SnapshotFunctions};
 use rankwise_transport::payload::{CodecError, Decoder, Encoder, Payload, shards};
 
 use super::worker_lane::WorkerLane;
 use crate::context::Context;
 use crate::peers::Fabric;
+use crate::remote::bulk;
 use crate::value::ValueCodec;
 
 /// What the main thread runs calls with.
@@ -55,6 +56,7 @@ pub struct Invocation {
     pub(crate) arguments: Decoder,
     pub(crate) executor: Rc<Executor>,
     pub(crate) answer: bool,
+    pub(crate) client: Option<ClientNeeds>,
     pub(crate) is_saving: bool,
     pub(crate) snapshot_functions: Option<SnapshotFunctions>,
 }
@@ -89,6 +91,11 @@ impl Invocation {
     /// Whether the caller wants this rank's result.
     pub fn is_answer_wanted(&self) -> bool {
         self.answer
+    }
+
+    /// What has encoded the arguments and will read the result, unless that is the driver.
+    pub fn client_language(&self) -> Option<Language> {
+        self.client.map(|client| client.language)
     }
 
     /// Whether the result goes into a checkpoint, for another run of the program to read.
@@ -134,7 +141,9 @@ impl Invocation {
         if references as u64 * EXPORT_SIZE > MAX_REFERENCES_SIZE {
             return Err(Failure::too_many_references("the result has", references));
         }
-        self.check_size(payload.size()).map(|()| payload)
+        self.check_size(payload.size())?;
+        let is_fetched = self.client.is_some_and(|client| client.fetches_bulk);
+        Ok(if is_fetched { bulk::keep_if_large(payload) } else { payload })
     }
 
     fn check_size(&self, size: u64) -> Result<(), Failure> {

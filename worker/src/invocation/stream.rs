@@ -113,7 +113,7 @@ impl Invocation {
             nccl::complete(call).map_err(Failure::passed_on)?;
             if is_wanted {
                 let payload = self.answer(codec, item)?;
-                spent += item_cost(payload.size());
+                spent += item_cost(payload.full_size());
                 if self.answer {
                     lane.send(ReplyKind::Item(call), &payload);
                 }

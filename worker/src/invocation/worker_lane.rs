@@ -82,12 +82,17 @@ impl WorkerLane {
 
     fn receive(self: &Arc<Self>) -> io::Result<Option<Frame<Request>>> {
         let Some(mut frame) = self.lane.lock().receive::<Request>()? else { return Ok(None) };
-        let handle = |reference: RemoteRef| {
-            let guard = WorkerRef(reference.id, self.clone());
-            Arc::new(RemoteHandle::Far(Box::new(reference), Box::new(guard)))
-        };
-        attach_handles(&mut frame.payload, frame.header.references.drain(..).map(handle));
+        attach_handles(
+            &mut frame.payload,
+            frame.header.references.drain(..).map(|reference| self.borrow(reference)),
+        );
         Ok(Some(frame))
+    }
+
+    /// For a reference that the driver has lent to this rank, here or through its gateway.
+    pub fn borrow(self: &Arc<Self>, reference: RemoteRef) -> Arc<RemoteHandle> {
+        let guard = WorkerRef(reference.id, self.clone());
+        Arc::new(RemoteHandle::Far(Box::new(reference), Box::new(guard)))
     }
 
     /// The next request, if it is there. If not, the notifier fires for it.

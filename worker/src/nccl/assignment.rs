@@ -11,9 +11,9 @@ use rankwise_proto::messages::peer::Sequence;
 use super::library::Library;
 use super::pool;
 use super::queue::Queue;
-use super::running_call::{self, RunningCall};
 use super::tree::Tree;
 use super::watchdog::WatchedQueue;
+use crate::running_call::{self, RunningCall};
 
 /// A queue, for as long as one sequence has it.
 pub(super) struct Assigned {

@@ -15,11 +15,11 @@ use super::buffers::{DeviceBuffer, DeviceBufferMut, DeviceStream};
 use super::group::{Form, NcclGroup, Steps};
 use super::library::Library;
 use super::pool::Key;
-use super::running_call::{self, RunningCall};
 use super::tree::Tree;
 use super::{assignment, host, search};
 use crate::collectives::{Comm, Team};
 use crate::peers::Member;
+use crate::running_call::{self, RunningCall};
 
 /// Collectives on cudarc's device buffers. See [`Context::nccl`](crate::context::Context::nccl).
 ///

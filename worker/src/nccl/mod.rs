@@ -17,7 +17,6 @@ mod library;
 mod pending;
 mod pool;
 mod queue;
-mod running_call;
 mod search;
 mod step;
 #[cfg(feature = "candle")]
@@ -29,5 +28,4 @@ pub(crate) use self::assignment::{complete, release, shut_down, synchronize};
 pub use self::buffers::{DeviceBuffer, DeviceBufferMut, DeviceStream};
 pub use self::group::NcclGroup;
 pub use self::handle::Nccl;
-pub(crate) use self::running_call::RunningCall;
 pub use self::search::versions;

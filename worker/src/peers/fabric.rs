@@ -11,7 +11,7 @@ use rankwise_proto::ids::{CallId, JobNode};
 use rankwise_proto::messages::directory::{Found, Listing};
 use rankwise_proto::messages::peer::{Blame, Peer, Sequence};
 use rankwise_proto::messages::span::Span;
-use rankwise_proto::messages::worker::{Activity, FromWorker, Identity, Wait};
+use rankwise_proto::messages::worker::{Activity, CallWait, FromWorker, Identity, Wait};
 use rankwise_proto::schema::Name;
 use rankwise_transport::link::Sender;
 
@@ -58,7 +58,7 @@ impl Fabric {
     }
 
     pub fn attach(&self, agent: Sender<FromWorker>) {
-        self.change(|state| state.agent = Some(agent));
+        self.change(|state| state.agent.attach(agent));
     }
 
     pub fn learn(&self, role: Option<String>, found: Found) {
@@ -148,13 +148,14 @@ impl Fabric {
     }
 
     /// Tells the agent what this rank is doing.
-    pub fn tell_activity(&self, recent: Vec<Span>) {
+    pub fn tell_activity(&self, call_waits: Vec<CallWait>, recent: Vec<Span>) {
         let state = self.state.lock();
         let functions =
             state.running.iter().map(|(_, name, since)| (name.to_string(), since.elapsed())).collect();
-        let wait = state.waits.first().map(|Waiting { peer, collective, since, .. }| {
+        let wait = state.waits.first().map(|Waiting { own, peer, collective, since, .. }| {
             let Blame { group, rank, .. } = state.blame_on(*peer, String::new());
             Wait {
+                waiter: own.call(),
                 collective: collective.map_or("a collective".to_owned(), |one| one.to_string()),
                 peer: (group, rank),
                 length: since.elapsed(),
@@ -162,14 +163,16 @@ impl Fabric {
                 is_meeting: false,
             }
         });
-        let nccl_wait = state.nccl_waits.values().next().map(|(collective, since)| Wait {
+        let nccl_wait = state.nccl_waits.iter().next().map(|(own, (collective, since))| Wait {
+            waiter: own.call(),
             collective: collective.clone(),
             peer: (self.identity.group.name.clone(), state.own.rank),
             length: since.elapsed(),
             is_inside_nccl: true,
             is_meeting: false,
         });
-        let meeting = state.meetings.values().next().map(|(group, since)| Wait {
+        let meeting = state.meetings.iter().next().map(|(own, (group, since))| Wait {
+            waiter: own.call(),
             collective: "`across`".to_owned(),
             peer: (group.clone(), 0),
             length: since.elapsed(),
@@ -177,7 +180,7 @@ impl Fabric {
             is_meeting: true,
         });
         let wait = nccl_wait.or(meeting).or(wait);
-        state.tell_agent(&FromWorker::Activity(Activity { functions, wait, recent }));
+        state.tell_agent(&FromWorker::Activity(Activity { functions, wait, call_waits, recent }));
     }
 
     /// Sets or clears what `own` waits for inside NCCL, and since when. Its end clears it too.

@@ -3,6 +3,7 @@
 //! A rank that waits asks its peer, now and then, whether there is still any point, and
 //! the peer's data thread answers even while its user code is busy. So a call without collectives costs nothing.
 
+mod agent_link;
 mod connect;
 mod deadlock;
 mod fabric;

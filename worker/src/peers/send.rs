@@ -65,7 +65,7 @@ impl Fabric {
         let since = Instant::now();
         state.last_wait += 1;
         let id = WaitId { rank: state.own, serial: state.last_wait };
-        state.waits.push(Waiting { id, peer, collective: awaited.doing, since });
+        state.waits.push(Waiting { id, own: awaited.own, peer, collective: awaited.doing, since });
         let mut next_query = since;
         let mut warn_after = self.identity.group.straggler_warning;
         loop {

@@ -14,11 +14,11 @@ use rankwise_proto::messages::peer::{
 use rankwise_proto::messages::worker::{FromWorker, Identity};
 use rankwise_proto::schema::Name;
 use rankwise_transport::lane::{Frame, Lane, SpinPolicy};
-use rankwise_transport::link::Sender;
 use rankwise_transport::payload::Payload;
 use rankwise_transport::runtime::Task;
 use tokio::sync::mpsc;
 
+use super::agent_link::AgentLink;
 use crate::lost_nodes;
 
 pub(super) enum PeerConnection {
@@ -68,6 +68,7 @@ impl Progress {
 /// A thread that sleeps until a peer's message comes.
 pub(super) struct Waiting {
     pub id: WaitId,
+    pub own: Sequence,
     pub peer: Peer,
     pub collective: Option<Collective>,
     pub since: Instant,
@@ -76,7 +77,7 @@ pub(super) struct Waiting {
 pub(super) struct State {
     pub own: Peer,
     group: String,
-    pub agent: Option<Sender<FromWorker>>,
+    pub agent: AgentLink,
     /// The driver's latest word on each role, numbered so that a fresh one can be told from an old one.
     pub found: BTreeMap<Option<String>, (u64, Found)>,
     pub answers: u64,
@@ -116,7 +117,7 @@ impl State {
         Self {
             own: Peer { launch: group.launch, rank: position.rank },
             group: group.name.clone(),
-            agent: None,
+            agent: AgentLink::default(),
             found: BTreeMap::new(),
             answers: 0,
             directories: BTreeMap::new(),
@@ -143,9 +144,7 @@ impl State {
     }
 
     pub fn tell_agent(&self, message: &FromWorker) {
-        if let Some(agent) = &self.agent {
-            agent.send(message);
-        }
+        self.agent.send(message);
     }
 
     /// Keeps a directory, and forgets the processes that it replaces.

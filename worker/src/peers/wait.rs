@@ -120,7 +120,7 @@ impl Fabric {
             }
             match (asked, state.found.get(&role)) {
                 (Some(asked), Some((number, found))) if *number > asked => return Ok(found.clone()),
-                (None, _) if state.agent.is_some() => {
+                (None, _) => {
                     asked = Some(state.answers);
                     state.tell_agent(&FromWorker::Seek(role.clone()));
                 }
@@ -185,7 +185,7 @@ impl Fabric {
         state.last_wait += 1;
         let id = WaitId { rank: state.own, serial: state.last_wait };
         if polled.is_none() {
-            state.waits.push(Waiting { id, peer, collective: awaited.doing, since });
+            state.waits.push(Waiting { id, own, peer, collective: awaited.doing, since });
         }
         state.settle(peer);
         // What this thread took out of the lane may be another's.

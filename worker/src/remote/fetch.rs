@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::messages::call::Owner;
 use rankwise_proto::messages::peer::{Greeting, WantedItems};
-use rankwise_transport::lane::{Frame, LaneEnd};
-use rankwise_transport::net::{Connection, NetError, handover, write_message};
+use rankwise_transport::lane::{Frame, accept_lane};
+use rankwise_transport::net::{Connection, NetError, write_message};
 use rankwise_transport::payload::Payload;
 use rankwise_transport::runtime::DATA;
-use tokio::io::{AsyncWriteExt, Interest};
+use tokio::io::AsyncWriteExt;
 use tokio::sync::Semaphore;
 
 use super::handle::RemoteHandle;
@@ -58,8 +58,7 @@ async fn receive(
         }
         return Ok(());
     };
-    let descriptors = socket.async_io(Interest::READABLE, || handover::receive_descriptors(&socket)).await?;
-    let mut lane = LaneEnd::from_descriptors(&mut descriptors.into_iter())?.open_as_worker(u64::MAX)?;
+    let mut lane = accept_lane(&socket).await?.open_as_worker(u64::MAX)?;
     let notifier = lane.notifier().listen()?;
     let mut is_open = true;
     while replies.len() < wanted.len() {

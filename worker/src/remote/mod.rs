@@ -3,6 +3,7 @@
 //! References pass only through the driver, so it does the counting. It frees a value when it has no handle to it left,
 //! and it keeps a handle for every reference that it has given to a worker, until that is released or the worker is gone.
 
+pub mod bulk;
 mod fetch;
 mod handle;
 mod serve;

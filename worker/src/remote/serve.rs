@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::time::Duration;
 
 use rankwise_proto::messages::peer::WantedItems;
-use rankwise_transport::lane::{Frame, LaneEnd};
-use rankwise_transport::net::{Connection, handover};
+use rankwise_transport::lane::{Frame, offer_lane};
+use rankwise_transport::net::Connection;
 use rankwise_transport::payload::Payload;
 use rankwise_transport::runtime::BlockingThread;
-use tokio::io::{AsyncWriteExt, Interest};
+use tokio::io::AsyncWriteExt;
 
 use super::handle::{EXPORTED, RemoteHandle};
 
@@ -52,10 +52,7 @@ pub(crate) async fn serve_fetch(mut connection: Connection, liveness: Duration) 
         return connection.shutdown().await;
     };
     // Over a lane, so that buffers pass by reference.
-    let (near, far) = LaneEnd::pair()?;
-    socket.async_io(Interest::WRITABLE, || handover::send_descriptors(&socket, &far.descriptors())).await?;
-    drop(far);
-    let mut lane = near.open_as_caller(0)?;
+    let mut lane = offer_lane(&socket).await?.open_as_caller(0)?;
     let notifier = lane.notifier().listen()?;
     for items in wanted {
         let Frame { header, payload } = encode(items).await;

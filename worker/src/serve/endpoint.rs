@@ -18,7 +18,7 @@ use super::peer_listener;
 use crate::invocation::WorkerLane;
 use crate::peers::Fabric;
 use crate::scope::RankScope;
-use crate::{lost_nodes, remote, timeline};
+use crate::{client, lost_nodes, remote, timeline};
 
 /// When the agent dies, its keeper ends the workers. If the keeper died too, they end themselves after this.
 const LAST_RESORT: Duration = Duration::from_millis(2600);
@@ -62,6 +62,7 @@ impl Endpoint {
         self.fabric.halt(mode == StopMode::Abandon);
         if mode == StopMode::Abandon {
             self.lane.close();
+            client::of_rank::stop();
         }
     }
 }
@@ -112,13 +113,15 @@ impl Actor for Endpoint {
                 self.fabric.lose_node(node, &why);
             }
             Ok(ToWorker::Abort(sequence, blame)) => self.fabric.abort(sequence, blame),
+            Ok(ToWorker::NoGateway(why)) => client::of_rank::refuse(&why),
             Ok(ToWorker::Free(ids)) => {
                 if let Err(cause) = remote::free(ids) {
                     self.fabric.warn(format!("cannot free the values of its `Remote`s: it is {cause}"));
                 }
             }
             Ok(ToWorker::Inspect { watch }) => {
-                self.fabric.tell_activity(if watch { timeline::watch() } else { Vec::new() })
+                let recent = if watch { timeline::watch() } else { Vec::new() };
+                self.fabric.tell_activity(client::of_rank::call_waits(), recent);
             }
             Err(_) => {
                 self.stop(StopMode::Abandon);

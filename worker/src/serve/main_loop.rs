@@ -22,7 +22,7 @@ use crate::invocation::{Executor, WorkerLane};
 use crate::peers::Fabric;
 use crate::registry::FindType;
 use crate::scope::RankScope;
-use crate::{nccl, timeline};
+use crate::{client, nccl, timeline};
 
 /// Serves calls until told to stop, and drops the objects. `agent` leads to the process that started this one.
 ///
@@ -41,6 +41,8 @@ pub fn serve(identity: Identity, lane: LaneEnd, agent: UnixStream, find_type: Fi
         let lane = lane.clone();
         timeline::send_through(move |spans| lane.send(ReplyKind::Spans(spans), &Payload::default()));
     }
+
+    client::of_rank::set_up(fabric.clone(), lane.clone());
 
     let rank = Arc::new(RankScope {
         world_size: AtomicUsize::new(identity.group.world_size),

@@ -16,15 +16,18 @@ use rankwise_proto::messages::peer::Sequence;
 use rankwise_proto::messages::span::SpanKind;
 use rankwise_proto::schema::{Name, SnapshotFunctions, WorkerSchema};
 use rankwise_transport::lane::Frame;
-use rankwise_transport::payload::{Decoder, Payload};
+use rankwise_transport::payload::{Decoder, Indirect, Payload};
+use rankwise_transport::runtime::block_thread_on;
 
 use super::panics::guard;
 use super::state_files;
 use crate::context::Context;
-use crate::invocation::{Executor, Invocation};
-use crate::nccl::{self, RunningCall};
+use crate::invocation::{Executor, Invocation, to_completion};
+use crate::nccl;
 use crate::peers::Fabric;
 use crate::registry::{FindType, Object};
+use crate::remote::bulk;
+use crate::running_call::RunningCall;
 use crate::scope::{CallScope, DROPPING, ObjectScope, RankScope};
 use crate::timeline;
 
@@ -93,6 +96,15 @@ fn missing() -> Failure {
     Failure::new(ErrorKind::Stopped, "the object does not exist".to_owned())
 }
 
+/// It blocks, so that concurrent calls too begin in their order.
+fn fetch_if_indirect(arguments: Payload) -> Result<Payload, Failure> {
+    if Indirect::of(&arguments).is_none() {
+        return Ok(arguments);
+    }
+    let fetched = to_completion(bulk::resolve(vec![arguments]), block_thread_on);
+    Ok(fetched.map_err(|report| Failure::passed_on((*report).into()))?.swap_remove(0))
+}
+
 pub(super) struct Objects {
     rank: Arc<RankScope>,
     executor: Rc<Executor>,
@@ -133,6 +145,7 @@ impl Objects {
             arguments: Decoder::new(arguments),
             executor: self.executor.clone(),
             answer: request.answer,
+            client: request.client,
             is_saving: matches!(request.action, Action::Save { .. }),
             snapshot_functions: None,
         }
@@ -140,6 +153,7 @@ impl Objects {
 
     fn call_of(&self, request: &Request, arguments: Payload) -> Result<Invocation, Failure> {
         let built = self.built.get(&request.object).ok_or_else(missing)?;
+        let arguments = if request.client.is_some() { fetch_if_indirect(arguments)? } else { arguments };
         let scope = CallScope::new(built.scope.clone(), Some(request.call), request.collective_scope);
         let snapshot_functions = built.schema.snapshot_functions;
         Ok(Invocation { snapshot_functions, ..self.invocation(request, arguments, scope) })

@@ -9,7 +9,7 @@ use rankwise_proto::messages::peer::Greeting;
 use rankwise_transport::net::{Connection, Listener, read_message};
 
 use crate::peers::Fabric;
-use crate::remote;
+use crate::{client, remote};
 
 /// Starts to accept peers, on `ip` too if there are other nodes. Call it on the data runtime.
 pub(crate) fn listen_for_peers(
@@ -35,5 +35,9 @@ async fn route(fabric: Arc<Fabric>, mut connection: Connection) -> io::Result<()
         Greeting::DialMe(peer, listing) => fabric.dial_back(peer, listing, connection).await,
         Greeting::Connect(peer) => fabric.accept(&peer, connection).await,
         Greeting::Fetch => remote::serve_fetch(connection, fabric.identity().group.liveness_timeout).await,
+        Greeting::Prefetch(reference, position) => {
+            remote::bulk::prefetch(connection, reference, position).await
+        }
+        Greeting::Gateway(id) => client::of_rank::accept(id, connection).await,
     }
 }

@@ -126,7 +126,7 @@ impl Admission {
         heads
     }
 
-    fn may_pass<P>(&self, call: &PendingCall<P>) -> bool {
+    pub fn may_pass<P>(&self, call: &PendingCall<P>) -> bool {
         match self.gate {
             _ if call.submission.kind == CallKind::Rebuild => true,
             Gate::Open => self.fence.is_none_or(|last| call.sequence <= last),
@@ -138,15 +138,20 @@ impl Admission {
         }
     }
 
+    /// Whether the slots that are left are kept from it.
+    #[inline]
+    pub fn lacks_slot<P>(&self, call: &PendingCall<P>) -> bool {
+        self.in_flight.len() >= MAX_IN_FLIGHT - RESERVED_SLOTS
+            && self.loads.runs_anywhere(call.submission.class())
+    }
+
     /// Whether the call could go now, if no other were queued.
     pub fn readiness<P>(&self, call: &PendingCall<P>) -> Readiness {
         let submission = &call.submission;
         if !self.may_pass(call) || self.in_flight.len() >= MAX_IN_FLIGHT {
             return Readiness::NoRoom;
         }
-        if self.in_flight.len() >= MAX_IN_FLIGHT - RESERVED_SLOTS
-            && self.loads.runs_anywhere(submission.class())
-        {
+        if self.lacks_slot(call) {
             return Readiness::Held;
         }
         if let Some(axis) = submission.scheduling.any {
@@ -166,15 +171,20 @@ impl Admission {
         }
     }
 
-    /// The queued call that can go now, and the replica that is chosen for it.
-    pub fn next<P>(&self, calls: &Slab<PendingCall<P>>) -> Option<(CallKey, Option<usize>)> {
+    /// Those of [`Self::heads`] that may go once there is room, in the order in which they get their turn.
+    pub fn heads_in_turn<P>(&self, calls: &Slab<PendingCall<P>>) -> Vec<(QueueClass, u64, CallKey)> {
         let mut heads = self.heads();
         heads.retain(|&(.., key)| self.may_pass(&calls[key.0]));
         // Ranks that are being added may in turn wait for the calls behind a hook's.
         heads.retain(|&(class, _, key)| class != QueueClass::Hook || !self.lacks_ranks(&calls[key.0]));
         heads.sort_by_key(|&(class, sequence, _)| (class.min(QueueClass::Exclusive), sequence));
+        heads
+    }
+
+    /// The queued call that can go now, and the replica that is chosen for it.
+    pub fn next<P>(&self, calls: &Slab<PendingCall<P>>) -> Option<(CallKey, Option<usize>)> {
         let holding = self.overtaking.as_ref().filter(|overtaking| overtaking.held_until().is_some());
-        for (passed, (class, sequence, key)) in heads.into_iter().enumerate() {
+        for (passed, (class, sequence, key)) in self.heads_in_turn(calls).into_iter().enumerate() {
             match self.readiness(&calls[key.0]) {
                 Readiness::Now(chosen) if passed == 0 || class != QueueClass::Exclusive => {
                     return Some((key, chosen));

@@ -78,7 +78,10 @@ pub(super) fn failed<P>(call: &PendingCall<P>, group: &str) -> Option<Report> {
             listed += &format!(" of group `{group}`");
         }
         let what = if failure.kind == ErrorKind::Collective { "collective" } else { "call" };
-        report.notes.push(format!("that failed the {what} on {listed}"));
+        report.notes.push(match &origin.function {
+            Some(function) => format!("that was in `{function}`, and failed the {what} on {listed}"),
+            None => format!("that failed the {what} on {listed}"),
+        });
         // A failed rebuild is the loss of a rank of this group.
         if other_group.is_none() || call.submission.kind != CallKind::Rebuild {
             report.rank = Some(origin.rank);
@@ -181,7 +184,7 @@ mod tests {
     fn collective(blames: usize) -> Failure {
         Failure {
             kind: ErrorKind::Collective,
-            origin: Some(rankwise_proto::failure::Origin { group: None, rank: blames }),
+            origin: Some(rankwise_proto::failure::Origin { group: None, rank: blames, function: None }),
             ..failure("left")
         }
     }

@@ -7,12 +7,9 @@ use rankwise_proto::error::ErrorKind;
 use rankwise_proto::failure::Failure;
 use rankwise_proto::ids::CallId;
 
+use super::notice::NoticeId;
 use super::stream::StreamState;
 use super::submission::{CallKey, CallKind, MakeChunk, Outcome, Part, PerRank, Submission};
-
-/// Names one restart's notice to one spawn's callers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct NoticeId(pub u64);
 
 pub(super) enum Caller<P> {
     Waiting {
@@ -78,7 +75,7 @@ pub struct PendingCall<P> {
     pub(super) due: Option<Instant>,
     /// Whether it has room in the window, and so waits only for ranks.
     pub(super) has_room: bool,
-    /// Its object was stopped while it was queued, so it is cancelled as soon as it is sent.
+    /// One that is queued, as its object is stopped, is cancelled as soon as it is sent.
     pub(super) is_cancelled: bool,
     /// Ranks had it before a restart, so it may have run though it is queued.
     pub(super) was_sent_before: bool,
@@ -208,6 +205,16 @@ impl<P> PendingCall<P> {
     /// Whether it is a chunk after which another will be made, once it is sent.
     pub fn awaits_next_chunk(&self) -> bool {
         self.make_next.is_some() && self.is_awaited()
+    }
+
+    /// Whether its ranks have been told that nobody waits for it.
+    pub fn is_cancelled(&self) -> bool {
+        self.is_cancelled
+    }
+
+    /// See [`Scheduling::is_from_hook`](super::Scheduling::is_from_hook).
+    pub fn is_from_hook(&self) -> bool {
+        self.submission.scheduling.is_from_hook
     }
 
     /// See [`Submission::job_losses`].

@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::failure::Failure;
-use rankwise_proto::ids::{FunctionId, ObjectId};
-use rankwise_proto::messages::call::Action;
-use rankwise_proto::schema::{FunctionSchema, SnapshotFunctions, WorkerSchema};
+use rankwise_proto::ids::{CallNumber, ClientCall, ClientId, FunctionId, ObjectId};
+use rankwise_proto::messages::call::{Action, ClientNeeds};
+use rankwise_proto::schema::{FunctionSchema, Language, SnapshotFunctions, WorkerSchema};
 use rankwise_proto::state::StateLayout;
 
 use super::admission::Gate;
 use super::objects::Blueprint;
 use super::snapshot::StateCodec;
-use super::submission::{CallKey, CallKind, Part, Submission};
+use super::submission::{CallKey, CallKind, Issuer, Part, Submission};
 use super::table::CallTable;
 
 pub const OBJECT: ObjectId = ObjectId(1);
@@ -47,6 +47,11 @@ pub fn from_hook(mut call: Submission<u32>) -> Submission<u32> {
     call
 }
 
+pub fn from_client(client: u64, number: u64, call: Submission<u32>) -> Submission<u32> {
+    let needs = ClientNeeds { language: Language::Rust, fetches_bulk: false };
+    Submission { issuer: Issuer::Client(ClientCall(ClientId(client), CallNumber(number)), needs), ..call }
+}
+
 pub fn retry_to(ranks: &[usize]) -> Submission<u32> {
     Submission { kind: CallKind::Retry, ..call_to(ranks) }
 }
@@ -68,7 +73,7 @@ pub fn blueprint_with(layout: StateLayout) -> Blueprint<u32> {
         module: "tests".into(),
         name: "W".into(),
         occurrence: 0,
-        language: rankwise_proto::schema::Language::Rust,
+        language: Language::Rust,
         functions: ["W::f", "W::save", "W::load"].map(FunctionSchema::plain).to_vec().into(),
         snapshot_functions: Some(SnapshotFunctions {
             snapshot: FunctionId(1),

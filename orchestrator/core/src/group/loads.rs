@@ -51,7 +51,7 @@ pub(super) struct Loads {
 }
 
 /// The rank that has `rank`'s place in the replica with this coordinate.
-fn moved(axis: Axis, rank: usize, coordinate: usize) -> usize {
+pub(super) fn moved(axis: Axis, rank: usize, coordinate: usize) -> usize {
     axis.origin(rank) + coordinate * axis.stride
 }
 

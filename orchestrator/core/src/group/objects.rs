@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rankwise_proto::error::{ErrorKind, Report};
-use rankwise_proto::ids::ObjectId;
+use rankwise_proto::ids::{ClientId, ObjectId};
 use rankwise_proto::messages::call::Action;
 use rankwise_proto::schema::{Language, WorkerSchema};
 use rankwise_proto::state::StateLayout;
 
-use super::call::NoticeId;
+use super::notice::{NoticeId, RestartNotice, UnreadNotice};
 use super::snapshot::Snapshot;
 use super::submission::{CallKind, Part, Submission};
 
@@ -46,38 +46,6 @@ pub struct StatefulObject {
     pub layout: StateLayout,
 }
 
-/// The news of a restart, which a spawn's callers must get once.
-///
-/// It is owed until a caller has read an outcome that tells it. Until then no other call may run, or its
-/// caller could go back to a snapshot and do that work a second time.
-pub(super) struct RestartNotice {
-    pub id: NoticeId,
-    cause: Report,
-    is_owed: bool,
-    /// The ranks that lost their state, unless all did.
-    ranks: Option<BTreeSet<usize>>,
-}
-
-impl RestartNotice {
-    /// A call that any replica may take relies on the state of none.
-    pub fn concerns<P>(&self, call: &Submission<P>) -> bool {
-        let relies_on = |ranks: &BTreeSet<usize>| {
-            call.scheduling.any.is_none() && call.parts.iter().any(|part| ranks.contains(&part.rank))
-        };
-        call.kind == CallKind::Once
-            && !call.scheduling.is_from_hook
-            && self.ranks.as_ref().is_none_or(relies_on)
-    }
-
-    /// For a call that did not run.
-    pub fn restarted(&self) -> Report {
-        let what = if self.ranks.is_some() { "a replica" } else { "the group" };
-        let message =
-            format!("this call did not run, because {what} was restarted: the rank {}", self.cause.message);
-        Report { kind: ErrorKind::Restarted, message, ..self.cause.clone() }
-    }
-}
-
 enum Life {
     /// Its constructor is queued or running, or has failed and awaits the spawn's clean-up.
     Building,
@@ -97,6 +65,8 @@ struct Object<P> {
     /// With the sequence number of the call that took or restored it.
     snapshot: Option<(u64, Snapshot<P>)>,
     notice: Option<RestartNotice>,
+    /// Those that have called it, and are to be told of a restart.
+    clients: BTreeSet<ClientId>,
     has_hook: bool,
 }
 
@@ -136,9 +106,10 @@ impl<P: Clone + Default> Objects<P> {
     pub fn add(&mut self, id: ObjectId, blueprint: Blueprint<P>, world_size: usize) -> Submission<P> {
         let build = blueprint.build(id, world_size);
         if self.closed.is_none() {
+            let (life, clients) = (Life::Building, BTreeSet::new());
             self.by_id.insert(
                 id,
-                Object { blueprint, life: Life::Building, snapshot: None, notice: None, has_hook: false },
+                Object { blueprint, life, snapshot: None, notice: None, clients, has_hook: false },
             );
         }
         build
@@ -205,6 +176,25 @@ impl<P: Clone + Default> Objects<P> {
         Some(&self.by_id.get(&id)?.blueprint.schema)
     }
 
+    pub fn roles(&self, id: ObjectId) -> Option<&[String]> {
+        Some(&self.by_id.get(&id)?.blueprint.roles)
+    }
+
+    pub fn add_client(&mut self, id: ObjectId, client: ClientId) {
+        if let Some(object) = self.by_id.get_mut(&id) {
+            object.clients.insert(client);
+        }
+    }
+
+    pub fn remove_client(&mut self, client: ClientId) {
+        for object in self.by_id.values_mut() {
+            object.clients.remove(&client);
+            if let Some(notice) = &mut object.notice {
+                notice.settle_for(Some(client));
+            }
+        }
+    }
+
     pub fn add_hook(&mut self, id: ObjectId) {
         if let Some(object) = self.by_id.get_mut(&id) {
             object.has_hook = true;
@@ -251,7 +241,7 @@ impl<P: Clone + Default> Objects<P> {
         match self.by_id.get(&call.object) {
             None => Some((self.stopped(), None)),
             Some(Object { life: Life::Lost { cause, .. }, .. }) => Some((Report::clone(cause), None)),
-            Some(Object { notice: Some(notice), .. }) if notice.is_owed && notice.concerns(call) => {
+            Some(Object { notice: Some(notice), .. }) if notice.concerns(call) => {
                 Some((notice.restarted(), Some(notice.id)))
             }
             Some(_) => None,
@@ -262,42 +252,31 @@ impl<P: Clone + Default> Objects<P> {
     pub fn note_restart(&mut self, cause: &Report, ranks: Option<&[usize]>) {
         self.last_notice += 1;
         for object in self.by_id.values_mut().filter(|object| object.is_live()) {
-            let owed = match object.notice.take() {
-                Some(earlier) if earlier.is_owed => earlier.ranks,
-                _ => Some(BTreeSet::new()),
-            };
-            let ranks = match (owed, ranks) {
-                (Some(owed), Some(ranks)) => Some(owed.into_iter().chain(ranks.iter().copied()).collect()),
-                _ => None,
-            };
-            let id = NoticeId(self.last_notice);
-            object.notice = Some(RestartNotice { id, cause: cause.clone(), is_owed: true, ranks });
+            let (id, earlier) = (NoticeId(self.last_notice), object.notice.take());
+            object.notice = Some(RestartNotice::new((id, cause), ranks, &object.clients, earlier));
         }
     }
 
     /// The object's states go to so many ranks, and the news that they were set back goes with them.
     pub fn spread_notice(&mut self, object: &StatefulObject, rank_count: usize) {
-        if let Some(Object { notice: Some(notice), .. }) = self.by_id.get_mut(&object.id)
-            && let Some(ranks) = &mut notice.ranks
-            && (object.layout == StateLayout::Sharded || ranks.contains(&0))
-        {
-            ranks.extend(0..rank_count);
+        if let Some(Object { notice: Some(notice), .. }) = self.by_id.get_mut(&object.id) {
+            notice.spread(rank_count, |lost| object.layout == StateLayout::Sharded || lost.contains(&0));
         }
     }
 
     /// A caller has read an outcome with this notice. That tells nothing of a later restart.
-    pub fn mark_told(&mut self, id: ObjectId, told: NoticeId) {
-        if let Some(Object { notice: Some(notice), .. }) = self.by_id.get_mut(&id)
-            && notice.id == told
+    pub fn mark_told(&mut self, UnreadNotice { object, client, id }: UnreadNotice) {
+        if let Some(Object { notice: Some(notice), .. }) = self.by_id.get_mut(&object)
+            && notice.id == id
         {
-            notice.is_owed = false;
+            notice.settle_for(client);
         }
     }
 
     /// The program has put the object in a state that it knows, so no restart before now is news.
     pub fn settle_notice(&mut self, id: ObjectId) {
         if let Some(Object { notice: Some(notice), .. }) = self.by_id.get_mut(&id) {
-            notice.is_owed = false;
+            notice.settle_for_all();
         }
     }
 
@@ -338,8 +317,8 @@ impl<P: Clone + Default> Objects<P> {
             && language.is_none_or(|language| language == object.blueprint.schema.language)
         {
             self.last_notice += 1;
-            let (id, cause) = (NoticeId(self.last_notice), Report::clone(cause));
-            object.notice = Some(RestartNotice { id, cause, is_owed: true, ranks: None });
+            let id = NoticeId(self.last_notice);
+            object.notice = Some(RestartNotice::new((id, cause), None, &object.clients, None));
             object.life = Life::Live;
         }
     }
@@ -370,7 +349,7 @@ impl<P: Clone + Default> Objects<P> {
         }
         match self.by_id.get_mut(&id) {
             Some(Object { notice: Some(notice), .. }) if is_outdated => {
-                notice.is_owed = false;
+                notice.settle_for(None);
                 Err(Box::new(Report { kind: ErrorKind::WorkerLost, ..notice.cause.clone() }))
             }
             _ => Ok(()),

@@ -1,5 +1,6 @@
 //! A device group's processes start with its first object, end with its last, and are restarted when one is lost.
 
+mod clients;
 mod phases;
 mod recovery;
 mod resizing;
@@ -13,6 +14,7 @@ use rankwise_proto::ids::{CallId, NodeId, ObjectId};
 use rankwise_proto::messages::worker::StopMode;
 use rankwise_proto::schema::Language;
 
+pub use self::clients::HeldCall;
 use super::admission::Gate;
 use super::blame;
 use super::call::PendingCall;
@@ -20,6 +22,7 @@ use super::hangs::Hangs;
 use super::io::{
     CallAction, GroupEvent, GroupSettings, ProcessAction, RankEvent, Reach, StartId, StopReason,
 };
+use super::notice::UnreadNotice;
 use super::objects::{Blueprint, Objects};
 use super::resize::Resize;
 use super::restart::RestartPolicy;
@@ -144,6 +147,9 @@ impl<P: Clone + Default> GroupState<P> {
 
     fn refuse_or_offer(&mut self, key: CallKey) -> CallKey {
         let call = self.table.get(key);
+        if let Some(client) = call.submission.issuer.client() {
+            self.objects.add_client(call.submission.object, client);
+        }
         let fits = call.submission.world_size == self.world_size || call.submission.scheduling.suits_any_size;
         match self.objects.refusal(&call.submission) {
             Some((report, notice)) => self.table.complete(key, Err(report), notice),
@@ -231,17 +237,24 @@ impl<P: Clone + Default> GroupState<P> {
 
     /// Takes the outcome if there is one, after which `key` is void. A stream's items must have been taken first.
     pub fn take_outcome(&mut self, key: CallKey) -> Option<Outcome<P>> {
-        let object = self.table.get(key).submission.object;
-        let (outcome, notice) = self.table.take_outcome(key)?;
+        let (outcome, notice) = self.take_unread_outcome(key)?;
         if let Some(notice) = notice {
-            self.objects.mark_told(object, notice);
+            self.mark_read(notice);
         }
         Some(outcome)
     }
 
-    /// As [`Self::take_outcome`], for one that the program will not read. Any news of a restart in it stays owed.
-    pub fn take_unread_outcome(&mut self, key: CallKey) -> Option<Outcome<P>> {
-        self.table.take_outcome(key).map(|(outcome, _)| outcome)
+    /// As [`Self::take_outcome`], for one that the program has yet to read, if it ever does. Any news of a restart in it
+    /// stays owed until [`Self::mark_read`].
+    #[inline]
+    pub fn take_unread_outcome(&mut self, key: CallKey) -> Option<(Outcome<P>, Option<UnreadNotice>)> {
+        let Submission { object, issuer, .. } = self.table.get(key).submission;
+        let (outcome, notice) = self.table.take_outcome(key)?;
+        Some((outcome, notice.map(|id| UnreadNotice { object, client: issuer.client(), id })))
+    }
+
+    pub fn mark_read(&mut self, notice: UnreadNotice) {
+        self.objects.mark_told(notice);
     }
 
     /// The caller no longer wants the outcome, after which `key` is void.

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use rankwise_proto::error::Report;
-use rankwise_proto::ids::{FunctionId, ObjectId};
+use rankwise_proto::ids::{ClientCall, ClientId, FunctionId, ObjectId};
 use rankwise_proto::mesh::Axis;
-use rankwise_proto::messages::call::{Action, CollectiveScope};
+use rankwise_proto::messages::call::{Action, ClientNeeds, CollectiveScope};
 use rankwise_proto::schema::Name;
 
 /// One for each rank of a call. A call to one rank allocates nothing for it.
@@ -56,6 +56,30 @@ pub enum CallKind {
     Destroy,
 }
 
+/// Who has made a call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Issuer {
+    #[default]
+    Driver,
+    /// An `on_restart` hook of this object.
+    Hook(ObjectId),
+    /// A worker, or a program that has attached.
+    Client(ClientCall, ClientNeeds),
+}
+
+impl Issuer {
+    /// `None` within the driver.
+    #[inline]
+    pub fn client(self) -> Option<ClientId> {
+        if let Self::Client(ClientCall(client, _), _) = self { Some(client) } else { None }
+    }
+
+    #[inline]
+    pub fn needs(self) -> Option<ClientNeeds> {
+        if let Self::Client(_, needs) = self { Some(needs) } else { None }
+    }
+}
+
 /// A call's timeout, and when that runs out.
 #[derive(Clone, Copy, Debug)]
 pub struct Deadline {
@@ -80,7 +104,7 @@ pub struct Scheduling {
     pub any: Option<Axis>,
     /// That axis is the outermost, and the one that grows with the group, so that the call suits any size.
     pub suits_any_size: bool,
-    /// An `on_restart` hook has made it. It goes first, and ranks take it before they serve.
+    /// An `on_restart` hook has made it, or a call that such a hook has made. It goes first, and ranks take it before they serve.
     pub is_from_hook: bool,
 }
 
@@ -112,6 +136,7 @@ pub struct Submission<P> {
     pub deadline: Option<Deadline>,
     /// How many losses the whole job had seen when it was made, if it is a user's.
     pub job_losses: Option<u64>,
+    pub issuer: Issuer,
 }
 
 /// Makes the chunk at a position of a balanced call. It is called once for each, in order, under the group's lock.
@@ -139,6 +164,7 @@ impl<P> Submission<P> {
             scheduling: Scheduling::default(),
             deadline: None,
             job_losses: None,
+            issuer: Issuer::Driver,
         }
     }
 

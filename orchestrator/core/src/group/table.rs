@@ -11,8 +11,9 @@ use slab::Slab;
 
 use super::admission::{Admission, Gate, Readiness};
 use super::blame::{self, Obstacle};
-use super::call::{Caller, NoticeId, PendingCall, Stage};
+use super::call::{Caller, PendingCall, Stage};
 use super::io::CallAction;
+use super::notice::NoticeId;
 use super::stream::UNLIMITED_CREDIT;
 use super::submission::{CallKey, CallKind, Completed, Items, MakeChunk, Outcome, PerRank, Submission};
 
@@ -70,6 +71,10 @@ impl<P: Clone + Default> CallTable<P> {
 
     pub fn get(&self, key: CallKey) -> &PendingCall<P> {
         &self.calls[key.0]
+    }
+
+    pub fn calls(&self) -> &Slab<PendingCall<P>> {
+        &self.calls
     }
 
     pub fn len(&self) -> usize {
@@ -172,6 +177,7 @@ impl<P: Clone + Default> CallTable<P> {
             collective_scope: call.submission.scope,
             world_size: call.submission.world_size,
             epoch: self.epoch,
+            client: call.submission.issuer.needs(),
             references: Vec::new(),
         };
         self.actions.push_back(CallAction::Send { request, parts });

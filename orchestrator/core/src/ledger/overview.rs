@@ -64,6 +64,7 @@ impl Ledger {
             ending: account.vacating.is_some(),
             ranks: details.get(&job).map(|detail| detail.ranks.clone()).unwrap_or_default(),
             failures: details.get(&job).map(|detail| detail.failures.clone()).unwrap_or_default(),
+            published: details.get(&job).map(|detail| detail.published.clone()).unwrap_or_default(),
             groups: account.groups.iter().map(group).collect(),
             waiting: self
                 .queue

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ractor::ActorRef;
 use rankwise_proto::error::{ErrorKind, Report};
-use rankwise_proto::messages::head::{FromHead, NodeInfo, ToHead};
+use rankwise_proto::messages::head::{FromHead, NodeInfo, Opening, ToHead};
 use rankwise_proto::resources::Health;
 use rankwise_transport::link::{self, Side};
 use rankwise_transport::net::{Connection, HANDSHAKE_TIMEOUT, Listener, NetError};
@@ -83,9 +83,11 @@ async fn reach_head(spec: &AgentSpec) -> Result<Connection, Report> {
         } else {
             timeout.saturating_sub(started.elapsed()).max(pause)
         };
-        let attempt =
-            tokio::time::timeout(limit.min(2 * HANDSHAKE_TIMEOUT), Connection::dial_head(&spec.head, token))
-                .await;
+        let attempt = tokio::time::timeout(
+            limit.min(2 * HANDSHAKE_TIMEOUT),
+            Connection::dial_head(&spec.head, token, &Opening::Link),
+        )
+        .await;
         let failure = match attempt.unwrap_or_else(|late| Err(NetError::Io(late.into()))) {
             Ok(head) => return Ok(head),
             Err(failure) => failure,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ractor::{Actor, ActorProcessingErr, ActorRef};
@@ -10,16 +11,19 @@ use rankwise_core::ledger::{Decision, Ledger, Node};
 use rankwise_proto::address::LocalName;
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::{JobId, NodeId};
-use rankwise_proto::messages::head::{FromHead, Grant, HEAD_SOCKET, NodeContact, NodeInfo, NodeRank, ToHead};
+use rankwise_proto::messages::head::{
+    FromHead, Grant, HEAD_SOCKET, NodeContact, NodeInfo, NodeRank, Opening, ToHead,
+};
 use rankwise_proto::messages::status::JobDetail;
 use rankwise_proto::resources::Health;
 use rankwise_proto::token::Token;
 use rankwise_transport::link::{self, Closed, Inbox, PendingRequests, Sender, Side};
-use rankwise_transport::net::{Connection, HANDSHAKE_TIMEOUT, Listener};
+use rankwise_transport::net::{Connection, HANDSHAKE_TIMEOUT, Listener, read_message, write_message};
 use rankwise_transport::random::random_u64;
 use rankwise_transport::runtime::{Task, spawn_supervised};
 use tokio::sync::{oneshot, watch};
 
+use super::published::{Published, Publisher};
 use crate::os::role::own_interpreter;
 
 /// How long a status waits for each driver, which in turn waits for its nodes and ranks.
@@ -57,12 +61,13 @@ impl HeadHandle {
             let _ = writeln!(io::stderr(), "rankwise: {why}");
             fail.send_replace(true);
         };
-        let actor = spawn_supervised("the head", Head { head_mode, listens_on }, liveness, on_failure)
-            .await
-            .map_err(io::Error::other)?;
+        let published = Arc::<Published>::default();
+        let head = Head { head_mode, listens_on, published: published.clone() };
+        let actor =
+            spawn_supervised("the head", head, liveness, on_failure).await.map_err(io::Error::other)?;
         let head = actor.clone();
         let mut listener = Listener::new(move |connection| {
-            tokio::spawn(establish_link(connection, head.clone()));
+            tokio::spawn(route(connection, head.clone(), published.clone()));
         });
         let local = listener.listen_locally(HEAD_SOCKET)?;
         let bound = network.map(|(address, token)| listener.listen(address, token)).transpose()?;
@@ -94,6 +99,22 @@ impl HeadHandle {
 impl Drop for HeadHandle {
     fn drop(&mut self) {
         self.actor.stop(None);
+    }
+}
+
+async fn route(
+    mut connection: Connection,
+    head: ActorRef<Message>,
+    published: Arc<Published>,
+) -> io::Result<()> {
+    match tokio::time::timeout(HANDSHAKE_TIMEOUT, read_message(&mut connection)).await?? {
+        Opening::Link => establish_link(connection, head).await,
+        Opening::Find(name) => write_message(&mut connection, &published.find(&name)).await,
+        Opening::Attach(name) => published.attach(name, connection).await,
+        Opening::Accept(request_id) => {
+            published.accept(request_id, connection);
+            Ok(())
+        }
     }
 }
 
@@ -138,6 +159,7 @@ struct Peer {
 struct Head {
     head_mode: HeadMode,
     listens_on: Option<IpAddr>,
+    published: Arc<Published>,
 }
 
 struct State {
@@ -191,7 +213,12 @@ impl Actor for Head {
                 }
             }
             Message::Received(id, Ok(message)) => self.on_message(state, id, message),
-            Message::Received(id, Err(closed)) => state.remove_peer(id, &closed),
+            Message::Received(id, Err(closed)) => {
+                if let Some(Peer { role: PeerRole::Driver(job), .. }) = state.peers.get(&id) {
+                    self.published.withdraw(*job);
+                }
+                state.remove_peer(id, &closed);
+            }
             Message::Deadline => {}
             Message::WindDown(signal, done) => {
                 let mut nodes = Vec::new();
@@ -296,6 +323,10 @@ impl Head {
                 state.ledger.ask(job, request_id, want, timeout, Instant::now())
             }
             (ToHead::Release(group), &PeerRole::Driver(job)) => state.ledger.release(job, &group),
+            (ToHead::Publish(request_id, name), &PeerRole::Driver(job)) => {
+                let publisher = Publisher { job, driver: sender.clone(), liveness: state.liveness };
+                sender.send(&FromHead::Published(request_id, self.published.claim(name, publisher)));
+            }
             (ToHead::Inspected(request_id, detail), PeerRole::Driver(_)) => {
                 peer.inspections.answer(request_id, detail)
             }
@@ -469,6 +500,7 @@ impl State {
 
 #[cfg(test)]
 mod tests {
+    use rankwise_proto::address::HeadAddress;
     use rankwise_transport::runtime::CONTROL;
 
     use super::*;
@@ -477,7 +509,8 @@ mod tests {
     fn a_dead_head_is_noticed_and_closes_its_links() {
         let end = CONTROL.wait(async {
             let head = HeadHandle::start(HeadMode::Standing, None, Duration::from_secs(3600)).await.unwrap();
-            let connection = Connection::dial_local(&head.local).await.unwrap();
+            let address = HeadAddress::Local(head.local.clone());
+            let connection = Connection::dial_head(&address, None, &Opening::Link).await.unwrap();
             let (sender, mut inbox) =
                 link::establish::<ToHead, FromHead>(connection, Side::Client).await.unwrap();
             sender.send(&ToHead::Describe { watch: false });

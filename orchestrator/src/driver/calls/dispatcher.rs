@@ -16,6 +16,7 @@ use rankwise_transport::lane::SpinPolicy;
 use rankwise_transport::payload::{Payload, shards};
 use tokio::sync::oneshot;
 
+use super::references::References;
 use super::routes::{Route, Routes};
 use crate::driver::services::JobServices;
 
@@ -92,7 +93,10 @@ impl Dispatcher {
             match action {
                 CallAction::Send { request, parts } => self.routes.send(request, &parts),
                 CallAction::Signal { rank, call, signal } => {
-                    self.must_listen |= matches!(signal, Signal::Cancel | Signal::Halt);
+                    if matches!(signal, Signal::Cancel | Signal::Halt) {
+                        self.must_listen = true;
+                        self.services.clients.cancel_children(&self.group, rank, call);
+                    }
                     let begun = self.routes.signal(rank, call, signal);
                     if let (Signal::Halt, Some(begun)) = (signal, begun) {
                         self.state.handle_rank(Instant::now(), rank, call, RankEvent::Halted { begun });
@@ -133,6 +137,8 @@ impl Dispatcher {
             }
             ProcessAction::ResizeEnded(result) => {
                 self.services.directories.resize(&self.group, self.state.world_size());
+                // After a failure, it has gone back to its old size with no pause.
+                self.services.clients.announce_resize(&self.group);
                 if let Some(waiter) = self.resize_waiter.take() {
                     let _ = waiter.send(result);
                 }
@@ -181,6 +187,11 @@ impl Dispatcher {
         }
     }
 
+    /// `None` for a rank that is not connected.
+    pub fn references(&mut self, rank: usize) -> Option<&mut References> {
+        self.routes.references(rank)
+    }
+
     /// Takes in one frame from a rank.
     pub fn on_reply(&mut self, now: Instant, rank: usize, reply: Reply, mut payload: Payload) {
         let Some(references) = self.routes.references(rank) else { return };
@@ -189,7 +200,7 @@ impl Dispatcher {
             ReplyKind::Done(call) => (call, RankEvent::Done(payload)),
             ReplyKind::Failed(call, failure) => (call, RankEvent::Failed(*failure)),
             ReplyKind::Opened(call) => (call, RankEvent::Opened),
-            ReplyKind::Item(call) => (call, RankEvent::Item { size: payload.size(), payload }),
+            ReplyKind::Item(call) => (call, RankEvent::Item { size: payload.full_size(), payload }),
             ReplyKind::Released(id) => return references.release(id),
             ReplyKind::Spans(spans) => {
                 if let Some(timeline) = &self.services.timeline {

@@ -9,7 +9,7 @@ mod shared_group;
 mod ticket;
 
 pub(super) use self::dispatcher::STATE_CODEC;
-pub(super) use self::references::OwnerHandle;
+pub(super) use self::references::{OwnerHandle, References};
 pub(super) use self::routes::Route;
 pub(super) use self::shared_group::{SharedGroup, Taken};
-pub(super) use self::ticket::Ticket;
+pub(super) use self::ticket::{Holding, Ticket};

@@ -35,18 +35,25 @@ impl Drop for DriverRef {
     }
 }
 
-/// The references that pass between the driver and one rank.
-pub(super) struct References {
-    rank: Arc<dyn OwnerHandle>,
+/// The references that pass between the driver and one rank, or one program that has attached.
+#[derive(Default)]
+pub(crate) struct References {
+    /// Absent for a program, which owns no values.
+    rank: Option<Arc<dyn OwnerHandle>>,
     loans: Loans<Arc<RemoteHandle>>,
 }
 
 impl References {
     pub fn new(rank: Arc<dyn OwnerHandle>) -> Self {
-        Self { rank, loans: Loans::default() }
+        Self { rank: Some(rank), loans: Loans::default() }
     }
 
-    /// For arguments that go to the rank. Gives what its request must carry.
+    /// It tells the rank's process from those before and after it.
+    pub fn process(&self) -> Option<Weak<dyn OwnerHandle>> {
+        self.rank.as_ref().map(Arc::downgrade)
+    }
+
+    /// For a payload that goes to the rank. Gives what its header must carry.
     pub fn lend(&mut self, arguments: &Payload) -> Vec<RemoteRef> {
         let mut references = Vec::new();
         for handle in handles_of(arguments) {
@@ -62,13 +69,14 @@ impl References {
         self.loans.release(id);
     }
 
-    /// Gives a result from the rank the handles that keep its values alive.
+    /// Gives a payload from the rank the handles that keep its values alive.
     pub fn import(&self, exports: Vec<Export>, result: &mut Payload) {
         let handle = |export| match export {
             Export::Lent(id) => self.loans.get(id).cloned(),
             Export::Own(id, address) => {
-                let reference = RemoteRef { id, owner: self.rank.describe(address) };
-                let guard = DriverRef { id, owner: Arc::downgrade(&self.rank) };
+                let rank = self.rank.as_ref()?;
+                let reference = RemoteRef { id, owner: rank.describe(address) };
+                let guard = DriverRef { id, owner: Arc::downgrade(rank) };
                 Some(Arc::new(RemoteHandle::Far(Box::new(reference), Box::new(guard))))
             }
         };

@@ -23,7 +23,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::dispatcher::Dispatcher;
-use super::references::OwnerHandle;
+use super::references::{OwnerHandle, References};
 use super::routes::{Relay, Route};
 use crate::driver::services::JobServices;
 
@@ -93,6 +93,11 @@ impl SharedGroup {
     /// A turn that needs only the state machine.
     pub fn with_state<T>(&self, work: impl FnOnce(&mut GroupState<Payload>) -> T) -> T {
         self.turn(|dispatcher| work(&mut dispatcher.state))
+    }
+
+    /// `None` for a rank that is not connected.
+    pub fn with_references<T>(&self, rank: usize, work: impl FnOnce(&mut References) -> T) -> Option<T> {
+        self.turn(|dispatcher| dispatcher.references(rank).map(work))
     }
 
     #[inline]

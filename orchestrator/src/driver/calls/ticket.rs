@@ -5,24 +5,51 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use rankwise_core::group::{CallKey, GroupState, Items, Outcome};
+use rankwise_core::group::{CallKey, GroupState, Items, Outcome, UnreadNotice};
 use rankwise_transport::payload::Payload;
 
 use super::dispatcher::Dispatcher;
 use super::shared_group::SharedGroup;
+
+/// How a caller holds its call.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Holding {
+    /// Whether the program does not learn the outcome when it is taken: it has let go of the call, or is a client.
+    pub is_unread: bool,
+    /// Whether its thread has other callers to serve, and so must not poll for the reply.
+    pub is_shared: bool,
+}
 
 /// Dropping it abandons the call.
 pub(crate) struct Ticket {
     group: Arc<SharedGroup>,
     /// Absent once the outcome is taken.
     key: Option<CallKey>,
-    /// Whether the program has let go of the call, and will not learn its outcome.
-    pub is_unread: bool,
+    pub holding: Holding,
+    /// What an outcome that was taken unread tells.
+    pub notice: Option<UnreadNotice>,
+}
+
+fn take_outcome(
+    state: &mut GroupState<Payload>,
+    key: CallKey,
+    holding: Holding,
+) -> Option<(Outcome<Payload>, Option<UnreadNotice>)> {
+    if holding.is_unread { state.take_unread_outcome(key) } else { Some((state.take_outcome(key)?, None)) }
 }
 
 impl Ticket {
     pub fn new(group: &Arc<SharedGroup>, key: CallKey) -> Self {
-        Self { group: group.clone(), key: Some(key), is_unread: false }
+        Self::held(group, key, Holding::default())
+    }
+
+    pub fn held(group: &Arc<SharedGroup>, key: CallKey, holding: Holding) -> Self {
+        Self { group: group.clone(), key: Some(key), holding, notice: None }
+    }
+
+    /// See [`GroupState::holds_up_others`].
+    pub fn holds_up_others(&self) -> bool {
+        self.key.is_some_and(|key| self.group.with_state(|state| state.holds_up_others(key)))
     }
 
     /// Waits until `look` finds something.
@@ -33,7 +60,7 @@ impl Ticket {
     ) -> Poll<T> {
         let Some(key) = self.key else { return Poll::Pending };
         let mut spin = None;
-        let mut is_first_look = true;
+        let mut may_spin = !self.holding.is_shared;
         loop {
             let mut step = |dispatcher: &mut Dispatcher| {
                 let mut found = look(&mut dispatcher.state, key);
@@ -41,7 +68,7 @@ impl Ticket {
                     dispatcher.receive_for(key);
                     found = look(&mut dispatcher.state, key);
                 }
-                if found.is_none() && is_first_look && dispatcher.is_worth_spinning_for(key) {
+                if found.is_none() && may_spin && dispatcher.is_worth_spinning_for(key) {
                     spin = dispatcher.spin_policy.begin(Instant::now());
                 }
                 if let Some(ended) = spin.take_if(|spin| found.is_some() || spin.is_over()) {
@@ -57,7 +84,7 @@ impl Ticket {
             }
             let Some(spin) = &mut spin else { return Poll::Pending };
             spin.pause();
-            is_first_look = false;
+            may_spin = false;
         }
     }
 
@@ -72,11 +99,7 @@ impl Ticket {
             let next = state.take_next_chunk(key);
             (next.is_some() || !state.call(key).awaits_next_chunk()).then_some(next)
         }));
-        Poll::Ready(next.map(|key| Self {
-            group: self.group.clone(),
-            key: Some(key),
-            is_unread: self.is_unread,
-        }))
+        Poll::Ready(next.map(|key| Self::held(&self.group, key, self.holding)))
     }
 
     /// Waits until a stream is open on all ranks or has an item, and gives true, or until its call has ended.
@@ -93,14 +116,13 @@ impl Ticket {
         cx: &Context<'_>,
         into: &mut Items<Payload>,
     ) -> Poll<Option<Outcome<Payload>>> {
-        let outcome = ready!(self.poll_for(cx, |state, key| {
+        let ended = ready!(self.poll_for(cx, |state, key| {
             state.take_items(key, into);
-            if into.is_empty() { state.take_outcome(key).map(Some) } else { Some(None) }
+            if into.is_empty() { take_outcome(state, key, self.holding).map(Some) } else { Some(None) }
         }));
-        if outcome.is_some() {
-            self.key = None;
-        }
-        Poll::Ready(outcome)
+        let Some((outcome, notice)) = ended else { return Poll::Ready(None) };
+        (self.key, self.notice) = (None, notice);
+        Poll::Ready(Some(outcome))
     }
 }
 
@@ -108,11 +130,9 @@ impl Future for Ticket {
     type Output = Outcome<Payload>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let outcome = ready!(self.poll_for(cx, |state, key| match self.is_unread {
-            true => state.take_unread_outcome(key),
-            false => state.take_outcome(key),
-        }));
-        self.key = None;
+        let (outcome, notice) =
+            ready!(self.poll_for(cx, |state, key| take_outcome(state, key, self.holding)));
+        (self.key, self.notice) = (None, notice);
         Poll::Ready(outcome)
     }
 }

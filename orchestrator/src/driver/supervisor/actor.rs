@@ -152,13 +152,7 @@ impl Supervisor {
                 );
             }
             ProcessAction::PauseCutting => {
-                let group = self.group.clone();
-                let paused = BlockingThread::new("rankwise-resize").run(move || group.pause_cutting());
-                // With no thread to wait on, a call that is being cut just now is refused.
-                tasks.insert(
-                    Purpose::Resize,
-                    spawn(myself, paused.map(|paused| paused.err().map(|_| GroupEvent::CuttingPaused))),
-                );
+                tasks.insert(Purpose::Resize, spawn(myself, self.clone().pause_cutting()));
             }
             ProcessAction::Explain { start, replica, cause } => {
                 let explain = async move {
@@ -194,6 +188,14 @@ impl Supervisor {
         }
     }
 
+    async fn pause_cutting(self) -> Option<GroupEvent> {
+        let _clients = self.services.clients.pause(&self.settings.name).await;
+        let group = self.group.clone();
+        let paused = BlockingThread::new("rankwise-resize").run(move || group.pause_cutting());
+        // With no thread to wait on, a call that is being cut just now is refused.
+        paused.await.err().map(|_| GroupEvent::CuttingPaused)
+    }
+
     fn run_hooks(
         &self,
         start: StartId,
@@ -205,7 +207,7 @@ impl Supervisor {
             let words = |waited| {
                 format!(
                     "group `{name}`: its calls have waited {waited} for an `on_restart` hook; it would wait for ever \
-                     for a call to this group from another thread, or behind an `across` with this group"
+                     for a call to this group from another thread"
                 )
             };
             Some(GroupEvent::HooksRan { start, result: services.warn_while(running, words).await })

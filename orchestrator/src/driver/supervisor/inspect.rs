@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use rankwise_core::group::RankBacklog;
+use rankwise_proto::ids::ClientCall;
 use rankwise_proto::messages::agent::{Answer, Ask, Vitals};
 use rankwise_proto::messages::status::{FunctionView, RankState, RankView, WaitView};
 use rankwise_proto::messages::worker::Activity;
@@ -18,6 +19,8 @@ use crate::driver::services::JobServices;
 
 /// A rank or a node that takes longer to answer is shown as unresponsive.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+/// A rank that takes longer is left out of a search for circles, which must not wait for it.
+const ACTIVITY_TIMEOUT: Duration = Duration::from_millis(300);
 /// Later ranks keep no recent spans, which would make the report too long for a link.
 const WATCHED_RANKS: usize = 256;
 
@@ -40,18 +43,24 @@ impl Observation {
             (Some(Vitals { is_script: true, .. }), _) => RankState::Running,
             _ if !is_serving => RankState::Starting,
             (_, None) => RankState::Unresponsive,
-            (_, Some(Activity { wait: Some(_), .. })) => RankState::Waiting,
+            (_, Some(activity)) if activity.wait.is_some() || !activity.call_waits.is_empty() => {
+                RankState::Waiting
+            }
             (_, Some(activity)) if activity.functions.is_empty() => RankState::Idle,
             (_, Some(_)) => RankState::Running,
         }
     }
 
-    fn fill_in(self, view: &mut RankView, is_serving: bool) {
+    fn fill_in(self, view: &mut RankView, is_serving: bool, held: &BTreeMap<ClientCall, WaitView>) {
         view.state = self.state(is_serving);
         view.restarts = self.restarts;
         view.pid = self.vitals.map(|vitals| vitals.pid);
         view.memory = self.vitals.map(|vitals| vitals.memory);
-        let Activity { functions, wait, recent } = self.activity.unwrap_or_default();
+        let Activity { functions, wait, call_waits, recent } = self.activity.unwrap_or_default();
+        let known_waits = call_waits.iter().filter_map(|wait| Some((wait.length, held.get(&wait.awaited)?)));
+        view.call = known_waits
+            .max_by_key(|(length, _)| *length)
+            .map(|(length, view)| WaitView { seconds: length.as_secs_f64(), ..view.clone() });
         view.function = functions
             .into_iter()
             .next()
@@ -89,12 +98,25 @@ async fn observe(group: &GroupLaunch, node: &NodeLaunch, watch: bool) -> Vec<Obs
     join_all(observations).await
 }
 
-/// In rank order. With `watch` the ranks keep their recent spans. Call it on the control runtime.
+/// Of the ranks that answer soon.
+pub(crate) async fn activities(launch: &GroupLaunch) -> Vec<(usize, Activity)> {
+    let mut answers = Vec::new();
+    for node in launch.node_launches() {
+        for &rank in &node.ranks {
+            let answer = timeout(ACTIVITY_TIMEOUT, launch.worker_messages.ask_activity(&node, rank, false));
+            answers.push(async move { Some((rank, answer.await.ok()?.ok()?)) });
+        }
+    }
+    join_all(answers).await.into_iter().flatten().collect()
+}
+
+/// In rank order. `held` has the whole job's calls from clients. With `watch` the ranks keep their recent spans. Call it on the control runtime.
 pub(crate) async fn inspect(
     services: &JobServices,
     group: &GroupSpec,
     backlogs: &[RankBacklog],
     launch: Option<&GroupLaunch>,
+    held: &BTreeMap<ClientCall, WaitView>,
     watch: bool,
 ) -> Vec<RankView> {
     let mut views = Vec::new();
@@ -112,6 +134,7 @@ pub(crate) async fn inspect(
             queue: backlog.calls,
             function: None,
             collective: None,
+            call: None,
             awaited: backlog.behind_by.map(|time| time.as_secs_f64()),
             recent: Vec::new(),
         });
@@ -122,7 +145,7 @@ pub(crate) async fn inspect(
     for observation in join_all(observing).await.into_iter().flatten() {
         let rank = observation.rank;
         if let Some(view) = views.get_mut(rank) {
-            observation.fill_in(view, backlogs[rank].is_serving);
+            observation.fill_in(view, backlogs[rank].is_serving, held);
         }
     }
     views

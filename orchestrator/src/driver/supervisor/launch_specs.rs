@@ -43,6 +43,7 @@ pub(super) fn launch_specs(
     let placements = &reserved[..world_size.min(reserved.len())];
     let settings = &services.settings;
     let identity = GroupIdentity {
+        job: services.id,
         name: group.name().to_owned(),
         world_size: placements.len(),
         restart_count: launches[0].restart_count,

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::JobNode;
+use rankwise_proto::messages::call::Owner;
 use rankwise_proto::messages::directory::Listing;
 use rankwise_proto::messages::head::NodeContact;
 use rankwise_proto::messages::peer::{Blame, Sequence};
@@ -15,6 +16,7 @@ use rankwise_proto::resources::{GroupSpec, RankPlacement};
 use tokio::sync::oneshot;
 
 use super::node_launch::NodeLaunch;
+use crate::driver::clients::Applicant;
 use crate::driver::services::JobServices;
 
 /// Like `GPU 3`.
@@ -59,6 +61,21 @@ impl WorkerMessages {
             FromWorker::Seek(role) => {
                 let found = services.directories.find(name, role.as_deref());
                 launch.agent.tell(launch.id, rank, ToWorker::Found(role, found));
+            }
+            FromWorker::WantsGateway(address) => {
+                let (agent, id) = (launch.agent.clone(), launch.id);
+                let node = &agent.contact;
+                let owner = Owner {
+                    group: name.to_owned(),
+                    rank,
+                    address,
+                    node: JobNode(services.id, node.id),
+                    ip: node.ip,
+                    token: services.peer_token.clone(),
+                    liveness: services.settings.liveness_timeout,
+                };
+                let refuse = Box::new(move |why| agent.tell(id, rank, ToWorker::NoGateway(why)));
+                services.clients.apply(Applicant { rank: owner, refuse });
             }
             FromWorker::Warning(text) => {
                 services.console.warn(format_args!("group `{name}`, rank {rank} {text}"))

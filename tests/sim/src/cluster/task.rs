@@ -135,7 +135,7 @@ impl Task {
                 Verdict::Waiting => Step::Blocked,
                 Verdict::Passed => self.after_collective(cx, host),
                 Verdict::Failed(rank) => Step::End(TaskEnd::Failed(Failure {
-                    origin: Some(Origin { group: None, rank }),
+                    origin: Some(Origin { group: None, rank, function: None }),
                     ..Failure::new(ErrorKind::Collective, format!("rank {rank} did not enter"))
                 })),
             },

@@ -13,7 +13,7 @@ use crate::address::PeerAddress;
 use crate::error::{ErrorKind, Report};
 use crate::failure::Failure;
 use crate::ids::{CallId, FunctionId, JobNode, ObjectId, RemoteId};
-use crate::schema::WorkerSchema;
+use crate::schema::{Language, WorkerSchema};
 use crate::token::Token;
 
 /// The header of a frame to a worker. The payload holds the arguments.
@@ -33,8 +33,19 @@ pub struct Request {
     pub world_size: usize,
     /// How often replicas have been restarted or added among the group's running ranks.
     pub epoch: u64,
+    /// Absent for a call of the driver's own.
+    pub client: Option<ClientNeeds>,
     /// For the references in the arguments. Each must be answered by one [`ReplyKind::Released`].
     pub references: Vec<RemoteRef>,
+}
+
+/// How a client wants its results.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClientNeeds {
+    /// What it is written in, and so how it has encoded the arguments.
+    pub language: Language,
+    /// Whether large results are to stay on the rank, until it fetches them.
+    pub fetches_bulk: bool,
 }
 
 /// Which ranks get a call, and so which collectives it can make.

@@ -15,6 +15,19 @@ use crate::resources::{Health, Inventory, Placed, PlacementRequest};
 /// The kind of socket by which the heads of a machine are found.
 pub const HEAD_SOCKET: &str = "head";
 
+/// Opens a connection to a head.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Opening {
+    /// It becomes a link.
+    Link,
+    /// Asks which job has published this name. The head answers with an `Option<JobId>`.
+    Find(String),
+    /// The head joins this connection to one from the driver that has published this name, or closes it.
+    Attach(String),
+    /// That driver's connection, for [`FromHead::Attaching`].
+    Accept(RequestId),
+}
+
 /// A node's place in one job on many machines.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NodeRank {
@@ -92,6 +105,8 @@ pub enum ToHead {
     },
     Reserve(RequestId, Want, Duration),
     Release(String),
+    /// A driver claims a name on this head.
+    Publish(RequestId, String),
     Describe {
         /// Whether ranks should keep their recent spans.
         watch: bool,
@@ -124,6 +139,10 @@ pub enum FromHead {
     Decided(RequestId, Result<Grant, Box<Report>>),
     NodeLost(NodeId, String),
     Confirmed(RequestId),
+    /// Answers [`ToHead::Publish`], with false if another job has the name.
+    Published(RequestId, bool),
+    /// A program waits to be attached to this name.
+    Attaching(RequestId, String),
     /// The head got this signal, and exits once its nodes have ended their ranks.
     Signalled(i32),
     Overview(Overview),

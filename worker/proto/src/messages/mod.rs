@@ -4,6 +4,7 @@ pub mod agent;
 pub mod call;
 pub mod collective;
 pub mod directory;
+pub mod gateway;
 pub mod head;
 pub mod link;
 pub mod peer;

@@ -2,10 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::call::RemoteRef;
 use super::collective::Signature;
 use super::directory::Listing;
 use crate::address::LocalName;
-use crate::ids::{CallId, LaunchId, ObjectId, RemoteId};
+use crate::ids::{CallId, ClientId, LaunchId, ObjectId, RemoteId};
 
 /// Another rank's process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -21,6 +22,12 @@ pub enum Sequence {
     Object(ObjectId),
     /// The object's context within its `Drop`. Its other threads may have been stopped at any point of theirs.
     Drop(ObjectId),
+}
+
+impl Sequence {
+    pub fn call(self) -> Option<CallId> {
+        if let Self::Call(call) = self { Some(call) } else { None }
+    }
 }
 
 /// Which of a context's communicators.
@@ -60,6 +67,11 @@ pub enum Greeting {
     DialMe(Peer, Listing),
     /// A frame of [`WantedItems`] follows. Each is answered by a frame, in their order.
     Fetch,
+    /// From the driver. The rank fetches the item at this position, answers with a `Result<(), Report>`, and
+    /// keeps it until the connection ends.
+    Prefetch(Box<RemoteRef>, usize),
+    /// From the driver, for [`FromWorker::WantsGateway`](super::worker::FromWorker::WantsGateway).
+    Gateway(ClientId),
 }
 
 /// Some items of a stored value, or all of it.

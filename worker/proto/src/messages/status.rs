@@ -13,6 +13,8 @@ pub struct JobDetail {
     pub ranks: Vec<RankView>,
     /// The latest, oldest first.
     pub failures: Vec<FailureView>,
+    /// The names that other programs can attach to.
+    pub published: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,7 +25,7 @@ pub enum RankState {
     Starting,
     Idle,
     Running,
-    /// In a collective, for another rank or for NCCL.
+    /// In a collective, for another rank or for NCCL; or for a call that it has made.
     Waiting,
     /// Others wait for it, and it waits for nobody.
     Straggling,
@@ -77,6 +79,8 @@ pub struct RankView {
     /// The oldest that is running.
     pub function: Option<FunctionView>,
     pub collective: Option<WaitView>,
+    /// The call that it has waited for longest, with the rank that holds that up.
+    pub call: Option<WaitView>,
     /// How long others have waited for it, in seconds.
     pub awaited: Option<f64>,
     /// Only for a watcher.
@@ -135,6 +139,7 @@ pub struct JobView {
     /// Empty if its driver did not answer.
     pub ranks: Vec<RankView>,
     pub failures: Vec<FailureView>,
+    pub published: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use super::directory::Found;
 use super::peer::{Blame, Sequence};
 use super::span::Span;
 use crate::address::PeerAddress;
-use crate::ids::{JobNode, LaunchId, RemoteId};
+use crate::ids::{CallId, ClientCall, JobId, JobNode, LaunchId, RemoteId};
 use crate::mesh::Mesh;
 use crate::token::Token;
 
@@ -26,6 +26,7 @@ pub struct Identity {
 /// What is the same for all ranks of one start of a device group.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GroupIdentity {
+    pub job: JobId,
     /// The device group's name.
     pub name: String,
     /// How many ranks it has.
@@ -74,13 +75,28 @@ pub struct Activity {
     pub functions: Vec<(String, Duration)>,
     /// The collective that it waits in.
     pub wait: Option<Wait>,
+    /// The calls to other ranks that its functions wait for.
+    pub call_waits: Vec<CallWait>,
     /// Its latest calls and collectives, if it is being watched.
     pub recent: Vec<Span>,
+}
+
+/// A function's wait for a call that its rank has made.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CallWait {
+    pub waiter: CallId,
+    pub awaited: ClientCall,
+    /// Whether it blocks the thread that the rank's concurrent functions share.
+    pub blocks_rank: bool,
+    /// So far.
+    pub length: Duration,
 }
 
 /// A wait in a collective.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Wait {
+    /// Absent for a collective of an object's own context.
+    pub waiter: Option<CallId>,
     /// In words.
     pub collective: String,
     /// The group and the rank that it waits for.
@@ -120,6 +136,8 @@ pub enum ToWorker {
     NodeLost(JobNode, String),
     /// Answers [`FromWorker::Meeting`] if the other group will not come.
     Abort(Sequence, Blame),
+    /// Answers [`FromWorker::WantsGateway`] if the driver could not connect.
+    NoGateway(String),
     /// The driver is through with one [`Export::Own`](crate::messages::call::Export::Own) of each.
     Free(Vec<RemoteId>),
     /// Asks for its [`Activity`].
@@ -142,6 +160,8 @@ pub enum FromWorker {
         group: String,
         is_new: bool,
     },
+    /// Asks the driver to connect to this address, and to take the rank's calls.
+    WantsGateway(PeerAddress),
     Warning(String),
     /// What this rank has long been waiting for. The driver adds who is behind that.
     LongWait(String),

@@ -12,7 +12,7 @@ use rankwise_proto::encoding::{decode_message, encode_message};
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::exit_cause::ExitCause;
 use rankwise_proto::messages::{
-    agent, call, collective, directory, head, link, peer, relay, span, status, tally, worker,
+    agent, call, collective, directory, gateway, head, link, peer, relay, span, status, tally, worker,
 };
 use rankwise_proto::program::EntryPoint;
 use rankwise_proto::resources::{Device, Hardware, Ranks, Strategy};
@@ -128,6 +128,13 @@ const TYPES: &[fn(&mut Tracer) -> Vec<String>] = &[
     samples::<agent::Hello>,
     samples::<agent::ToAgent>,
     samples::<agent::FromAgent>,
+    samples::<gateway::Layout>,
+    samples::<gateway::CallEvent>,
+    samples::<Result<Box<gateway::Description>, Box<Report>>>,
+    samples::<gateway::ToGateway>,
+    samples::<gateway::FromGateway>,
+    samples::<gateway::Welcome>,
+    samples::<head::Opening>,
     samples::<head::Want>,
     samples::<Result<head::Grant, Box<Report>>>,
     samples::<head::ToHead>,

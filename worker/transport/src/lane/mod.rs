@@ -3,6 +3,7 @@
 //! A lane is a ring of shared memory in each direction, a notifier, and a channel for buffers' descriptors. The other end is the
 //! driver if that is on the same machine, and else the agent.
 
+mod channel;
 mod end;
 mod fd_channel;
 mod flags;
@@ -14,12 +15,13 @@ mod outgoing;
 mod ring;
 mod spin;
 
+pub use self::channel::{Channel, Wakeups, accept_lane, offer_lane};
 pub use self::end::{Lane, LaneEnd};
 pub use self::flags::CallFlags;
 pub use self::frame::{Frame, STREAM_BUFFER, write_frames};
 pub use self::memory::LaneMemory;
 pub use self::notifier::{AsyncNotifier, Notifier};
-pub use self::spin::SpinPolicy;
+pub use self::spin::{Spin, SpinPolicy};
 
 use std::sync::atomic;
 

@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use rankwise_proto::address::{HeadAddress, HostPort, LocalName, PeerAddress};
+use rankwise_proto::messages::head::Opening;
 use rankwise_proto::token::Token;
 use rankwise_proto::version::Version;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -136,14 +137,20 @@ impl Connection {
         keep_trying(limit, dial, |failure| failure.may_pass() && !failure.is_refusal()).await
     }
 
-    /// Connects to a head. One on another machine needs the token.
-    pub async fn dial_head(address: &HeadAddress, token: Option<&Token>) -> Result<Self, NetError> {
-        match address {
-            HeadAddress::Local(name) => Self::dial_local(name).await,
+    /// Connects to a head, and says what for. One on another machine needs the token.
+    pub async fn dial_head(
+        address: &HeadAddress,
+        token: Option<&Token>,
+        opening: &Opening,
+    ) -> Result<Self, NetError> {
+        let mut connection = match address {
+            HeadAddress::Local(name) => Self::dial_local(name).await?,
             HeadAddress::Remote(HostPort { host, port }) => {
-                Self::dial((host.as_str(), *port), token.ok_or(NetError::Token)?).await
+                Self::dial((host.as_str(), *port), token.ok_or(NetError::Token)?).await?
             }
-        }
+        };
+        write_message(&mut connection, opening).await?;
+        Ok(connection)
     }
 
     pub(super) async fn secure_local(stream: UnixStream) -> Result<Self, NetError> {

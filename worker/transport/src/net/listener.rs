@@ -41,7 +41,15 @@ impl Listener {
     /// When the process is out of descriptors.
     pub fn listen_locally(&mut self, kind: &str) -> io::Result<LocalName> {
         let name = LocalName(format!("rankwise-{kind}-{:016x}", random::random_u64()?));
-        let listener = std::os::unix::net::UnixListener::bind_addr(&socket_address(&name)?)?;
+        self.listen_as(&name).map(|()| name)
+    }
+
+    /// Listens within this machine, under a name that others can work out.
+    ///
+    /// # Errors
+    /// When another has it, or the process is out of descriptors.
+    pub fn listen_as(&mut self, name: &LocalName) -> io::Result<()> {
+        let listener = std::os::unix::net::UnixListener::bind_addr(&socket_address(name)?)?;
         listener.set_nonblocking(true)?;
         let listener = UnixListener::from_std(listener)?;
         let mut handshakes = Handshakes::new(&self.sink);
@@ -52,7 +60,13 @@ impl Listener {
                     .await;
             }
         }));
-        Ok(name)
+        Ok(())
+    }
+
+    /// Stops at once, as a drop does. The future tells when its names and ports are free again.
+    pub fn close(self) -> impl Future<Output = ()> {
+        let ended = futures::future::join_all(self.tasks.into_iter().map(Task::end));
+        async { _ = ended.await }
     }
 
     /// Listens on the network, and returns the address with its real port. `::` means both IP versions.

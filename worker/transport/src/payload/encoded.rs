@@ -81,6 +81,22 @@ impl Payload {
         Arc::make_mut(self.attachments.get_or_insert_default()).handles.insert(id, handle);
     }
 
+    pub fn handle(&self, id: RemoteId) -> Option<&AnyHandle> {
+        self.attachments.as_ref()?.handles.get(&id)
+    }
+
+    /// Adds those of `other`.
+    pub fn share_handles(&mut self, other: &Self) {
+        for (&id, handle) in other.attachments.iter().flat_map(|attachments| &attachments.handles) {
+            self.attach_handle(id, handle.clone());
+        }
+    }
+
+    /// The same bytes, with no handles.
+    pub fn without_handles(&self) -> Self {
+        Self::new(self.inline.clone(), self.blocks().to_vec())
+    }
+
     /// The bundle, and the place of each.
     pub fn bundle<'a>(payloads: impl Iterator<Item = &'a Self>) -> (Self, Vec<BundlePart>) {
         let mut bytes = Vec::new();

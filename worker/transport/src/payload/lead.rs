@@ -24,6 +24,8 @@ pub(super) enum Encoding {
 const MESSAGE_PACK: u8 = 1;
 const PICKLE: u8 = 2;
 const FROM_PYTHON: u8 = 3;
+/// No value's. It opens a payload that only says where the real one is.
+pub(super) const INDIRECT: u8 = 4;
 const FIRST_NUMBERS: u8 = 16;
 
 impl Encoding {

@@ -1,4 +1,5 @@
-//! What stands in MessagePack for an array or a `Remote`, whose substance is among the value's attachments.
+//! What stands in MessagePack for a worker's handle, and for an array or a `Remote`, whose substance is among the
+//! value's attachments.
 //!
 //! Each is a byte string with an opening of its own. So a reader that knows no types can tell them from other values,
 //! and an untagged enum cannot take other bytes for one.
@@ -14,6 +15,9 @@ const ARRAY: [u8; 8] = *b"\xffrw\xc1buf\0";
 
 /// Its pieces follow.
 pub const REMOTE: [u8; 8] = *b"\xffrw\xc1ref\0";
+
+/// Its `HandleId` follows.
+pub const HANDLE: [u8; 8] = *b"\xffrw\xc1hdl\0";
 
 /// Never, unless a call's value is being read.
 pub fn is_remote(bytes: &[u8]) -> bool {

@@ -22,6 +22,9 @@ pub static CONTROL: Background = Background { name: "rankwise-ctl", handle: Mute
 /// Moves arguments and results, so that they never delay a heartbeat.
 pub static DATA: Background = Background { name: "rankwise-data", handle: Mutex::new(None) };
 
+/// In a driver, makes the calls of workers and of attached programs. It polls for their replies, as any caller does.
+pub static GATEWAY: Background = Background { name: "rankwise-calls", handle: Mutex::new(None) };
+
 impl Background {
     /// The runtime's handle.
     ///
@@ -122,6 +125,12 @@ impl Task {
     /// Spawns `work` on `runtime`.
     pub fn spawn_on(runtime: &Handle, work: impl Future<Output = ()> + Send + 'static) -> Self {
         Self(AbortOnDropHandle::new(runtime.spawn(work)))
+    }
+
+    /// Aborts it. The future tells when it has dropped what it held.
+    pub fn end(self) -> impl Future<Output = ()> {
+        self.0.abort();
+        self.0.map(drop)
     }
 
     /// Whether it has ended.

@@ -1,4 +1,4 @@
-use super::super::fixtures::{CODEC, OBJECT, blueprint, call_to, loss_of};
+use super::super::fixtures::{CODEC, OBJECT, blueprint, call_to, from_client, loss_of};
 use super::*;
 
 fn live() -> Objects<u32> {
@@ -12,17 +12,43 @@ fn refused_ranks(objects: &Objects<u32>) -> Vec<usize> {
     (0..3).filter(|&rank| objects.refusal(&call_to(&[rank])).is_some()).collect()
 }
 
+fn latest(objects: &Objects<u32>, client: Option<u64>) -> UnreadNotice {
+    UnreadNotice { object: OBJECT, client: client.map(ClientId), id: objects.notice(OBJECT).unwrap().id }
+}
+
+#[test]
+fn the_driver_and_each_client_that_has_called_are_told_apart() {
+    let mut objects = live();
+    objects.add_client(OBJECT, ClientId(1));
+    objects.add_client(OBJECT, ClientId(2));
+    objects.note_restart(&loss_of(0), None);
+    objects.add_client(OBJECT, ClientId(3));
+    let refused = |objects: &Objects<u32>| {
+        let of_clients = (1..=3).map(|client| from_client(client, 1, call_to(&[0])));
+        Vec::from_iter(
+            [call_to(&[0])].into_iter().chain(of_clients).map(|call| objects.refusal(&call).is_some()),
+        )
+    };
+    assert_eq!(refused(&objects), [true, true, true, false]);
+    objects.mark_told(latest(&objects, Some(1)));
+    assert_eq!(refused(&objects), [true, false, true, false]);
+    objects.mark_told(latest(&objects, None));
+    assert_eq!(refused(&objects), [false, false, true, false]);
+    objects.settle_notice(OBJECT);
+    assert_eq!(refused(&objects), [false; 4]);
+}
+
 #[test]
 fn a_notice_takes_over_what_is_owed_and_only_reading_the_latest_settles_it() {
     let mut objects = live();
     objects.note_restart(&loss_of(0), Some(&[0]));
     let first = objects.notice(OBJECT).unwrap().id;
     objects.note_restart(&loss_of(2), Some(&[2]));
-    objects.mark_told(OBJECT, first);
+    objects.mark_told(UnreadNotice { object: OBJECT, client: None, id: first });
     assert_eq!(refused_ranks(&objects), [0, 2]);
     assert!(objects.refusal(&Submission { kind: CallKind::Retry, ..call_to(&[0]) }).is_none());
 
-    objects.mark_told(OBJECT, objects.notice(OBJECT).unwrap().id);
+    objects.mark_told(latest(&objects, None));
     assert_eq!(refused_ranks(&objects), []);
     objects.note_restart(&loss_of(1), Some(&[1]));
     assert_eq!(refused_ranks(&objects), [1]);

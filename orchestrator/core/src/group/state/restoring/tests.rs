@@ -118,6 +118,6 @@ fn an_outcome_that_nobody_reads_tells_of_no_restart() {
     let mut bench = Bench::serving(1, false);
     let key = bench.group.submit(call_to(&[0, 1]));
     rebuilt_after_a_loss(&mut bench);
-    assert!(bench.group.take_unread_outcome(key).unwrap().is_err());
+    assert!(bench.group.take_unread_outcome(key).unwrap().0.is_err());
     assert_eq!(bench.error_of(call_to(&[0])), Some(ErrorKind::Restarted));
 }

@@ -1,4 +1,5 @@
-//! The call whose code a thread is running. It answers for what it does with an `Nccl` that was kept from `new`.
+//! The call whose code a thread is running. It answers for the calls that it makes, and for what it does with an `Nccl`
+//! that was kept from `new`.
 
 use std::cell::Cell;
 
@@ -7,9 +8,9 @@ use rankwise_proto::messages::call::{Action, CollectiveScope, Request};
 
 #[derive(Clone, Copy)]
 pub(crate) struct RunningCall {
-    pub(super) call: CallId,
+    pub(crate) call: CallId,
     /// Absent for a constructor or a drop, which have no context but the object's.
-    pub(super) collective_scope: Option<CollectiveScope>,
+    pub(crate) collective_scope: Option<CollectiveScope>,
 }
 
 thread_local! {
@@ -34,6 +35,6 @@ impl RunningCall {
     }
 }
 
-pub(super) fn get() -> Option<RunningCall> {
+pub(crate) fn get() -> Option<RunningCall> {
     RUNNING.get()
 }

@@ -1,0 +1,201 @@
+"""Handles that travel, and programs that attach."""
+
+import asyncio
+import concurrent.futures
+import pickle
+import uuid
+
+import numpy as np
+import pytest
+from helpers import Probe, config, eventually, fails
+
+import rankwise as rw
+
+
+@rw.worker(group="tool")
+class Tool:
+    def __init__(self):
+        self.seen = []
+
+    @rw.function(dispatch="slice", collect="flatten", whole=["table"])
+    def scaled(self, values, table, *, offset=0):
+        return values * table[0] + offset
+
+    @rw.function(dispatch="balance", chunk=2, collect="flatten", retry=True)
+    def lengths(self, texts):
+        return [len(text) for text in texts]
+
+    @rw.function(dispatch=lambda size, rank, word: ([word * (rank + 1)], {}), collect="|".join)
+    def custom(self, word):
+        return word
+
+    @rw.function(execute="any", concurrent=True)
+    async def tokens(self, count):
+        for number in range(count):
+            yield number
+
+    @rw.function
+    def note(self, entry):
+        self.seen.append(entry)
+        return self.seen
+
+    @rw.function(execute="first")
+    def refuse(self):
+        raise KeyError("no such tool")
+
+    @rw.function(execute="first", concurrent=True)
+    async def until_cancelled(self, folder):
+        (folder / "begun").touch()
+        while not rw.context().is_cancelled:
+            await asyncio.sleep(0.005)
+        (folder / "cancelled").touch()
+
+
+@rw.worker(group="agent")
+class Agent(Probe):
+    def __init__(self, tool):
+        self.tool = tool
+
+    @rw.function(execute="first")
+    def with_tool(self, function):
+        return function(self.tool)
+
+    @rw.function(execute="first", concurrent=True)
+    async def awaiting(self, function, *args):
+        return await function(*args)
+
+
+@pytest.fixture(scope="module")
+def job():
+    with rw.Cluster(config(tool={"ranks": 2, "max_restarts": 2}, agent={"ranks": 1, "max_restarts": 2})) as cluster:
+        tool = cluster.spawn(Tool)
+        yield cluster, tool, cluster.spawn(Agent, tool)
+
+
+def test_a_worker_calls_as_the_driver_does(job):
+    _, _, agent = job
+
+    def every_call(tool):
+        progress = []
+        return {
+            "sliced": tool.scaled(np.arange(5), [2, 0, 0, 0, 0], offset=1).tolist(),
+            "balanced": tool.lengths.options(progress=lambda *step: progress.append(step))(["a", "bb", "ccc"]),
+            "progress": progress[-1],
+            "custom": tool.custom("x"),
+            "started": [call.result() for call in [tool.lengths.start(["a" * n]) for n in range(3)]],
+            "stream": list(tool.tokens(3000)) == list(range(3000)),
+            "one": len(tool.note.options(on_rank=1)("n")),
+            "size": rw.group(tool).world_size,
+            "shown": repr(tool),
+        }
+
+    assert agent.with_tool(every_call) == {
+        "sliced": [1, 3, 5, 7, 9],
+        "balanced": [1, 2, 3],
+        "progress": (3, 3),
+        "custom": "x|xx",
+        "started": [[0], [1], [2]],
+        "stream": True,
+        "one": 1,
+        "size": 2,
+        "shown": "<handle of Tool>",
+    }
+
+
+def test_coroutines_and_threads_call_too(job):
+    _, tool, agent = job
+
+    async def gathered(tool):
+        tokens = [token async for token in tool.tokens(4)]
+        return tokens, await asyncio.gather(*(tool.lengths.start(["a" * n]) for n in range(50)))
+
+    def threaded(tool):
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            return list(pool.map(lambda n: tool.lengths(["a" * n]), range(200)))
+
+    assert agent.awaiting(gathered, tool) == ([0, 1, 2, 3], [[n] for n in range(50)])
+    assert agent.with_tool(threaded) == [[n] for n in range(200)]
+
+
+def test_an_error_keeps_its_rank_and_its_exception_through_a_caller(job):
+    _, _, agent = job
+    with fails("METHOD", "no such tool", "`Tool.refuse`", group="tool", rank=0) as caught:
+        agent.with_tool(lambda tool: tool.refuse())
+    assert isinstance(caught.value.__cause__, KeyError)
+    with fails("METHOD", "the handle of `Tool` has no `absent`", "'lengths'", group="agent"):
+        agent.with_tool(lambda tool: tool.absent())
+    with fails("METHOD", "`stop` works only in the driver"):
+        agent.with_tool(lambda tool: rw.group(tool).stop())
+
+
+@pytest.mark.parametrize("waits", ["blocking", "awaiting", "in a thread of its task"])
+def test_a_cancelled_function_cancels_its_calls(job, tmp_path, waits):
+    _, tool, agent = job
+
+    async def awaited(tool):
+        await tool.until_cancelled.start(tmp_path)
+
+    call = {
+        "blocking": lambda: agent.one.start(lambda tool: tool.until_cancelled(tmp_path), tool),
+        "awaiting": lambda: agent.awaiting.start(awaited, tool),
+        "in a thread of its task": lambda: agent.awaiting.start(asyncio.to_thread, tool.until_cancelled, tmp_path),
+    }[waits]()
+    eventually((tmp_path / "begun").exists)
+    call.cancel()
+    eventually((tmp_path / "cancelled").exists)
+
+
+def test_a_circle_is_an_error_and_a_call_that_nobody_waits_for_is_none(job):
+    _, _, agent = job
+
+    async def blocking(own):
+        return own.awaiting(asyncio.sleep, 0)
+
+    async def awaiting(own):
+        return await own.awaiting.start(asyncio.sleep, 0, "woke")
+
+    def not_waiting(own):
+        import time
+
+        own.echo.start(1)
+        time.sleep(1.6)
+
+    with fails("DEADLOCK", "`Agent.one` on rank 0 of group `agent` waits for its call of `Agent.echo`", group="agent"):
+        agent.one(lambda own: own.echo(1), agent)
+    with fails("DEADLOCK", "has its thread blocked by `Agent.awaiting`"):
+        agent.awaiting(blocking, agent)
+    assert agent.awaiting(awaiting, agent) == "woke"
+    assert agent.one(not_waiting, agent) is None
+
+
+def test_a_handle_comes_back_whole_and_outlasts_restarts(job):
+    cluster, tool, agent = job
+    other = cluster.spawn(Tool)
+    rw.group(pickle.loads(pickle.dumps(agent.echo(other)))).stop()
+    with fails("STOPPED"):
+        other.note(1)
+    rw.group(agent).restart()
+    rw.group(tool).restart()
+    assert agent.with_tool(lambda tool: tool.note("after")) == [["after"], ["after"]]
+
+
+def test_a_second_program_attaches_without_the_class_and_streams(script):
+    name = str(uuid.uuid4())
+    with rw.Cluster(cpu=2) as cluster:
+        cluster.publish(name, cluster.spawn(Tool))
+        client = script(f"""
+            tool = rw.attach({name!r})
+            print("tokens", sum(tool.tokens(3000)), tool.lengths(["a", "bb", "ccc"]), tool.custom("y"))
+            input()
+            try:
+                tool.note(1)
+            except rw.Error as error:
+                print(error.kind, error)
+        """)
+        assert "tokens 4498500 [1, 2, 3] y|yy" in client.read_until("tokens")
+        with pytest.raises(TypeError, match="takes a name and what `spawn` returned"):
+            cluster.publish(name, Tool)
+    client.stdin.write("\n")
+    assert "ErrorKind.STOPPED" in client.output()
+    with fails("CONFIG", "has published"):
+        rw.attach(name)
