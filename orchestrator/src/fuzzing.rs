@@ -12,8 +12,11 @@ use rankwise_proto::encoding::decode_message;
 use rankwise_proto::ids::{JobId, NodeId, RequestId};
 use rankwise_proto::messages::agent::{FromAgent, Hello, ToAgent};
 use rankwise_proto::messages::call::{Reply, Request};
-use rankwise_proto::messages::head::{FromHead, ToHead, Want};
+use rankwise_proto::messages::gateway::{FromGateway, ToGateway, Welcome};
+use rankwise_proto::messages::head::{FromHead, Opening, ToHead, Want};
+use rankwise_proto::messages::logs::{LogReply, LogRequest};
 use rankwise_proto::messages::relay::{Down, Up};
+use rankwise_proto::messages::status::JobEvent;
 use rankwise_proto::messages::worker::{FromWorker, ToWorker};
 use rankwise_proto::resources::{Health, Inventory, MAX_RANKS, Ranks};
 use rankwise_transport::lane::Frame;
@@ -38,6 +41,13 @@ pub fn messages(bytes: &[u8]) {
         both::<Reply>,
         both::<Down>,
         both::<Up>,
+        both::<Opening>,
+        both::<JobEvent>,
+        both::<LogRequest>,
+        both::<LogReply>,
+        both::<ToGateway>,
+        both::<FromGateway>,
+        both::<Welcome>,
     ];
     for decode in &decoders {
         decode(bytes);

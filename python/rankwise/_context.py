@@ -2,8 +2,10 @@
 
 import contextvars
 import os
+from typing import SupportsFloat
 
 from . import _native
+from ._arrays import is_tensor
 from ._comm import Comm
 
 # Of the call that this thread or task is in.
@@ -96,6 +98,13 @@ class Context:
     def has_role(self, role: str) -> bool:
         """Whether this object plays `role` in this device group."""
         return self._context.has_role(role)
+
+    def metric(self, name: str, value: SupportsFloat) -> None:
+        """Record a number for `rankwise status`, the dashboard, `/metrics` and the timeline.
+
+        A tensor of one element will do, but reading one from a GPU waits for that GPU.
+        """
+        self._context.metric(name, value.detach() if is_tensor(value) else value)
 
     def __repr__(self) -> str:
         return f"Context(rank={self.rank}, world_size={self.world_size}, device={self.device!r})"

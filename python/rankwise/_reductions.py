@@ -19,7 +19,7 @@ def _describe(value: Any) -> str:
     if isinstance(value, (list, tuple)):
         return f"{len(value)} values"
     if isinstance(value, dict):
-        return f"the keys {sorted(value, key=repr)}"
+        return "a dict"
     if (_is_numpy(value) or is_tensor(value)) and value.ndim:
         return f"the shape {tuple(value.shape)}"
     if value is None or isinstance(value, (str, bytes)):
@@ -27,17 +27,24 @@ def _describe(value: Any) -> str:
     return "one value"
 
 
-def _combine(values: list[Any], of_leaves: Callable[[list[Any]], Any]) -> Any:
+def _combine(values: list[Any], weights: list[float], of_leaves: Callable[[list[Any], list[float]], Any]) -> Any:
     first = values[0]
     for value in values:
         if _describe(value) != _describe(first):
             raise BatchError(f"one rank returned {_describe(first)} and another {_describe(value)}")
     if isinstance(first, dict):
-        return {key: _combine([value[key] for value in values], of_leaves) for key in first}
+        # A key counts only on the ranks that have it.
+        columns: dict[Any, tuple[list[Any], list[float]]] = {}
+        for value, weight in zip(values, weights, strict=True):
+            for key, field in value.items():
+                present, their_weights = columns.setdefault(key, ([], []))
+                present.append(field)
+                their_weights.append(weight)
+        return {key: _combine(*column, of_leaves) for key, column in columns.items()}
     if isinstance(first, (list, tuple)):
-        fields = [_combine(list(field), of_leaves) for field in zip(*values, strict=True)]
+        fields = [_combine(list(field), weights, of_leaves) for field in zip(*values, strict=True)]
         return tuple_like(first, fields) if isinstance(first, tuple) else fields
-    return of_leaves(values)
+    return of_leaves(values, weights)
 
 
 def _is_whole(value: Any) -> bool:
@@ -65,18 +72,19 @@ def _add(values: list[Any]) -> Any:
 
 
 def add_up(values: list[Any]) -> Any:
-    return _combine(values, _add)
+    return _combine(values, [1.0] * len(values), lambda leaves, _: _add(leaves))
+
+
+def _weigh(leaves: list[Any], weights: list[float]) -> Any:
+    first = leaves[0]
+    terms = [_widened(leaf) * weight for leaf, weight in zip(leaves, weights, strict=True)]
+    mean = functools.reduce(operator.add, terms) / sum(weights)
+    if _is_whole(first):
+        return mean
+    if is_tensor(first):
+        return mean.to(first.dtype)
+    return mean.astype(first.dtype) if _is_numpy(first) else mean
 
 
 def average(values: list[Any], weights: list[float]) -> Any:
-    def weigh(leaves: list[Any]) -> Any:
-        first = leaves[0]
-        terms = [_widened(leaf) * weight for leaf, weight in zip(leaves, weights, strict=True)]
-        mean = functools.reduce(operator.add, terms) / sum(weights)
-        if _is_whole(first):
-            return mean
-        if is_tensor(first):
-            return mean.to(first.dtype)
-        return mean.astype(first.dtype) if _is_numpy(first) else mean
-
-    return _combine(values, weigh)
+    return _combine(values, weights, _weigh)

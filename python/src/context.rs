@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 
 use crate::comm::Comm;
+use crate::fork::refuse_if_forked;
 
 #[pyclass(frozen, module = "rankwise._native")]
 pub struct Context(pub rankwise::Context);
@@ -64,6 +65,12 @@ impl Context {
 
     fn has_role(&self, role: &str) -> bool {
         self.0.has_role(role)
+    }
+
+    fn metric(&self, py: Python<'_>, name: &str, value: f64) -> PyResult<()> {
+        refuse_if_forked(py)?;
+        self.0.metric(name, value);
+        Ok(())
     }
 
     fn comm(&self) -> Comm {

@@ -307,3 +307,10 @@ def test_a_wrong_config_says_its_fix(tmp_path):
             rw.Cluster(*args, **kwargs)
     with pytest.raises(ValueError, match="1 rank or more"):
         rw.Cluster(cpu=0)
+
+
+def test_maps_are_summed_and_averaged_key_by_key():
+    with rw.Cluster(cpu=3) as cluster:
+        probe = cluster.spawn(Probe)
+        assert probe.summed(lambda rank: {"all": 7, rank % 2: 1}) == {"all": 21, 0: 2, 1: 1}
+        assert probe.averaged(lambda part: {value % 2: value for value in part}, [2, 2, 8, 5]) == {0: 4.0, 1: 5.0}

@@ -270,7 +270,7 @@ talker = rw.Cluster(cpu=1).spawn(Talker)
         manager.shutdown_kernel(now=True)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/terms.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/handles.md", "docs/python.md", "docs/terms.md"])
 def test_the_manuals_programs_run(script, page):
     blocks = re.findall(r"```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)
     ours = [block for block in blocks if "import ray" not in block]

@@ -4,15 +4,14 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 
-use crate::hosts::run;
+use crate::browser::Browser;
 use crate::puppet::Program;
 
-/// What it is started with.
-pub const TOKEN: &str = "the-dashboards-token";
+pub use crate::hosts::TOKEN;
 
 /// Dropping it ends the server.
 pub struct Dashboard {
-    _server: Program,
+    server: Program,
     address: String,
 }
 
@@ -25,7 +24,7 @@ impl Dashboard {
         server.await_output("sign in");
         assert!(!server.output().contains(TOKEN));
         let address = server.output().split('/').nth(2).unwrap().to_owned();
-        Self { _server: server, address }
+        Self { server, address }
     }
 
     /// The whole response to a line like `GET /`.
@@ -40,23 +39,15 @@ impl Dashboard {
         self.request(&format!("GET {path}"), TOKEN)
     }
 
-    /// The page's markup, once Chromium has run its script.
-    pub fn in_browser(&self) -> String {
-        let (mut browser, profile) = (Command::new("chromium"), tempfile::tempdir().unwrap());
-        browser.args([
-            "--headless",
-            "--disable-gpu",
-            "--disable-quic",
-            "--no-first-run",
-            "--disable-background-networking",
-            "--disable-component-update",
-            "--disable-sync",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-            "--virtual-time-budget=1500",
-            "--dump-dom",
-        ]);
-        browser.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-        browser.arg(format!("--user-data-dir={}", profile.path().display()));
-        run(browser.arg(format!("http://anyone:{TOKEN}@{}/", self.address)))
+    /// The server's.
+    pub fn pid(&self) -> u32 {
+        self.server.pid()
+    }
+
+    /// The page, once it has figures.
+    pub fn in_browser(&self) -> Browser {
+        let browser = Browser::open(&format!("http://anyone:{TOKEN}@{}/", self.address));
+        browser.await_text("#connection", "Updated");
+        browser
     }
 }

@@ -1,9 +1,11 @@
 //! Test hosts: network namespaces on a bridge of their own, with no way out and no DNS. They need root.
 
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::process::Signal;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::processes;
 use crate::puppet::Program;
@@ -106,6 +108,12 @@ impl Hosts {
     /// A host's home folder.
     pub fn home(&self, host: usize) -> PathBuf {
         self.folder().join(format!("h{host}"))
+    }
+
+    /// Moves this thread, and what it starts from now on, to the network of `host`.
+    pub fn enter(&self, host: usize) {
+        let namespace = std::fs::File::open(Path::new("/run/netns").join(self.namespace(host))).unwrap();
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
     }
 
     /// A command that runs `program` on `host`.

@@ -1,6 +1,7 @@
 //! What the whole-system tests share. It uses only Rankwise's public API.
 
 pub mod agent;
+pub mod browser;
 pub mod call_drills;
 pub mod checkpoints;
 pub mod dashboard;

@@ -49,6 +49,8 @@ pub enum Act {
     Shell(String),
     /// Prints this text, so many times.
     Print(String, usize),
+    /// Records each of these values under this name, plus the rank's number.
+    Record(String, Vec<f64>),
     /// Sends this rank so many messages of 16 MiB.
     SendBulk(usize, usize),
     /// Takes so many of those from this rank.
@@ -152,6 +154,9 @@ impl Act {
             Self::Print(text, count) => {
                 std::io::stdout().write_all(text.repeat(*count).as_bytes())?;
                 std::io::stdout().flush()?;
+            }
+            Self::Record(name, values) => {
+                values.iter().for_each(|value| ctx.metric(name, value + ctx.rank() as f64))
             }
             Self::SendBulk(to, count) => {
                 (0..*count).try_for_each(|number| ctx.comm().send(&vec![number as u8; 16 << 20], *to))?

@@ -80,6 +80,8 @@ pub enum Order {
     Drain,
     /// Calls the server's `anywhere`.
     Serve(Act),
+    /// Calls `act`, and returns its error from `main`.
+    ActOrFail(Act),
     /// Calls `process::exit`.
     Exit(i32),
     /// Panics.

@@ -12,6 +12,7 @@ use rankwise_proto::messages::worker::{GroupIdentity, Identity, RankPosition};
 use rankwise_proto::token::Token;
 
 use crate::collectives::Comm;
+use crate::metrics;
 use crate::nccl::Nccl;
 use crate::scope::{CallScope, ObjectScope, RankScope};
 
@@ -151,6 +152,23 @@ impl Context {
     /// object is being stopped. It may turn true at a different moment on each rank.
     pub fn is_cancelled(&self) -> bool {
         self.0.is_cancelled()
+    }
+
+    /// Records a number for `rankwise status`, the dashboard, `/metrics` and the timeline. It never waits for them.
+    ///
+    /// A device group keeps 256 names of up to 128 bytes, and drops others with one warning.
+    ///
+    /// ```
+    /// # use rankwise_worker::context::Context;
+    /// fn report(ctx: &Context, loss: f32, tokens: usize) {
+    ///     ctx.metric("loss", loss);
+    ///     ctx.metric("tokens", tokens as f64);
+    /// }
+    /// ```
+    pub fn metric(&self, name: &str, value: impl Into<f64>) {
+        if let Some(fabric) = &self.0.object.rank.fabric {
+            metrics::record(fabric, name, value.into());
+        }
     }
 }
 

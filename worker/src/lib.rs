@@ -9,6 +9,7 @@ pub mod collectives;
 pub mod context;
 pub mod invocation;
 pub mod lost_nodes;
+mod metrics;
 pub mod nccl;
 mod peers;
 pub mod raised;

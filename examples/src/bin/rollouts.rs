@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use rankwise::{Cluster, Config, Device, Error, GroupConfig, Restart, worker};
+use rankwise::{Cluster, Config, Context, Device, Error, GroupConfig, Restart, worker};
 
 const EPISODES: u64 = 48;
 const TURNS: usize = 12;
@@ -58,8 +58,13 @@ impl Rollout {
     }
 
     #[function(dispatch = "balance", chunk = 1, collect = "flatten")]
-    fn run(&self, seeds: Vec<u64>) -> Result<Vec<Vec<u8>>, Error> {
-        seeds.into_iter().map(|seed| episode(seed, |words| self.reward.score(words).wait())).collect()
+    fn run(&self, ctx: &Context, seeds: Vec<u64>) -> Result<Vec<Vec<u8>>, Error> {
+        let play = |seed| {
+            let word = episode(seed, |words| self.reward.score(words).wait())?;
+            ctx.metric("reward", reward(&word) as f64);
+            Ok(word)
+        };
+        seeds.into_iter().map(play).collect()
     }
 }
 

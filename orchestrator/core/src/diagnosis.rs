@@ -84,12 +84,12 @@ pub fn culprit<'a>(ranks: &'a [RankView], group: &str, rank: usize) -> Option<Cu
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use rankwise_proto::messages::status::FunctionView;
 
     use super::*;
 
-    fn idle(group: &str, rank: usize) -> RankView {
+    pub fn idle(group: &str, rank: usize) -> RankView {
         RankView {
             group: group.into(),
             rank,
@@ -105,6 +105,7 @@ mod tests {
             call: None,
             awaited: None,
             recent: Vec::new(),
+            output: None,
         }
     }
 

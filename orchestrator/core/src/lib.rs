@@ -8,6 +8,8 @@ pub mod deadlock;
 pub mod diagnosis;
 pub mod group;
 pub mod ledger;
+pub mod metrics;
 pub mod node;
 pub mod placement;
 pub mod plan;
+pub mod recent_spans;

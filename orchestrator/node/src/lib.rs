@@ -11,4 +11,5 @@ pub mod local;
 pub mod os;
 pub mod probe;
 pub mod programs;
+pub mod run_logs;
 pub mod streams;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use rankwise_node::console::Console;
-use rankwise_node::os::role::own_entry;
+use rankwise_node::os::role::{own_entry, program_name};
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_transport::limits::explained;
 use rankwise_transport::payload::{CodecError, Payload};
@@ -65,7 +65,7 @@ pub(crate) fn start(config: Config, console: Option<Console>) -> Boxed<Arc<Job>>
         let (_waiting, abandoned) = tokio::sync::oneshot::channel::<()>();
         let starting = async move {
             tokio::select! {
-                job = Job::start(config, settings, mode, console, exit::register) => job.inspect(gateway::start),
+                job = Job::start(program_name(), config, settings, mode, console, exit::register) => job.inspect(gateway::start),
                 _ = abandoned => Err(error(ErrorKind::Stopped, "nobody waits for this cluster")),
             }
         };

@@ -1,6 +1,9 @@
 //! The `collect` modes.
 #![allow(clippy::missing_errors_doc)]
 
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasher, Hash};
+
 use super::split::{Split, SplitError};
 
 /// The results of the ranks that answered, in rank order. There is at least one.
@@ -71,7 +74,7 @@ fn which_are_empty(sizes: Option<Vec<usize>>) -> Vec<bool> {
 /// What `collect = "sum"` can add.
 #[diagnostic::on_unimplemented(
     message = "`collect = \"sum\"` cannot add `{Self}`",
-    note = "return numbers, or a `Vec`, array or tuple of them, or implement `std::iter::Sum`"
+    note = "return numbers, or a `Vec`, array, tuple or map of them, or implement `std::iter::Sum`"
 )]
 pub trait Summable: Sized {
     /// Adds `other`, element by element.
@@ -88,7 +91,7 @@ pub(crate) fn sum<R: Summable>(answers: Answers<R>) -> Collected<R> {
 /// What `collect = "mean"` can average.
 #[diagnostic::on_unimplemented(
     message = "`collect = \"mean\"` cannot average `{Self}`",
-    note = "return `f32` or `f64`, or a `Vec`, array or tuple of them"
+    note = "return `f32` or `f64`, or a `Vec`, array, tuple or map of them"
 )]
 pub trait Averageable: Sized {
     /// The weighted mean of one or more values.
@@ -185,6 +188,47 @@ impl<T: Averageable, const N: usize> Averageable for [T; N] {
     fn average(values: &[&Self], weights: &[f64]) -> Collected<Self> {
         average_each(values, weights)?.try_into().map_err(|_| nothing())
     }
+}
+
+/// A key counts only on the ranks that have it.
+macro_rules! maps {
+    ($(impl[$($parameters:tt)*] $type:ty;)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<T: Summable, $($parameters)*> Summable for $type {
+            fn add(&mut self, other: Self) -> Collected<()> {
+                for (key, value) in other {
+                    match self.get_mut(&key) {
+                        Some(total) => total.add(value)?,
+                        None => _ = self.insert(key, value),
+                    }
+                }
+                Ok(())
+            }
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<T: Averageable, $($parameters)*> Averageable for $type
+        where
+            K: Clone,
+        {
+            fn average(maps: &[&Self], weights: &[f64]) -> Collected<Self> {
+                let mut means = Self::default();
+                for key in maps.iter().flat_map(|map| map.keys()) {
+                    if !means.contains_key(key) {
+                        let present = maps.iter().zip(weights).filter_map(|(map, weight)| Some((map.get(key)?, weight)));
+                        let (values, weights): (Vec<&T>, Vec<f64>) = present.unzip();
+                        means.insert(key.clone(), T::average(&values, &weights)?);
+                    }
+                }
+                Ok(means)
+            }
+        }
+    )*};
+}
+
+maps! {
+    impl[K: Ord] BTreeMap<K, T>;
+    impl[K: Eq + Hash, S: BuildHasher + Default] HashMap<K, T, S>;
 }
 
 macro_rules! tuples {

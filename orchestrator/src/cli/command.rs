@@ -28,7 +28,7 @@ enum Command {
     Join(standing::JoinOptions),
     /// Show the running jobs: their nodes, their devices, and what each rank is doing
     Status(status::Options),
-    /// Show the output of a run's ranks on this machine
+    /// Show the output of a run's ranks, on this machine or on all nodes
     Logs(logs::Options),
     /// List the checkpoints in a folder, and check every file of each
     Checkpoints(checkpoints::Options),

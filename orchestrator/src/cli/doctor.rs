@@ -6,6 +6,7 @@ use rankwise_node::os::env::variable;
 use rankwise_node::probe::probe_inventory;
 use rankwise_proto::env_names::{ASCEND_MASK, CUDA_MASK, ROCR_MASK};
 use rankwise_proto::error::Error;
+use rankwise_proto::messages::status::Inspection;
 use rankwise_proto::resources::{Accelerators, Inventory};
 use rankwise_transport::runtime::CONTROL;
 use rankwise_transport::shm::pool;
@@ -13,7 +14,7 @@ use rankwise_worker::nccl;
 use rustix::process::{Resource, getrlimit};
 
 use super::output::{print, system};
-use super::overview::Heads;
+use super::overview::{Heads, Inspector};
 use super::table;
 use crate::config::mistake::suggest;
 use crate::config::{SETTING_KEYS, Settings};
@@ -143,7 +144,9 @@ fn head(heads: Heads) -> Result<Finding, Error> {
     let Some(head) = heads.head.clone() else {
         return Ok(Finding::Fine("none is set, so jobs run on this machine".to_owned()));
     };
-    let answer = CONTROL.wait(async move { heads.overview(false).await }).map_err(system)?;
+    let answer = CONTROL
+        .wait(async move { Inspector::new(heads).overview(&Inspection::default()).await })
+        .map_err(system)?;
     Ok(answer
         .map(|(overview, _)| {
             format!("{head} answers, with {} nodes and {} jobs", overview.nodes.len(), overview.jobs.len())

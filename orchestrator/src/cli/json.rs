@@ -4,10 +4,12 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use rankwise_proto::ids::JobId;
+use rankwise_proto::messages::metric::MetricView;
 use rankwise_proto::messages::span::{self, SpanKind};
 use rankwise_proto::messages::status::{
-    DeviceView, FailureView, FunctionView, GroupView, JobView, NodeView, Overview, RankState, RankView,
-    WaitView,
+    self as views, DeviceView, FailureView, FunctionView, GroupView, JobDetail, JobView, NodeView, Overview,
+    RankState, RankView, WaitView,
 };
 use rankwise_proto::resources;
 use serde::Serialize;
@@ -59,6 +61,38 @@ pub(super) struct Job {
     ranks: Vec<Rank>,
     failures: Vec<Failure>,
     published: Vec<String>,
+    metrics: Vec<Metric>,
+    unresponsive: bool,
+    id: String,
+}
+
+#[derive(Serialize)]
+pub(super) struct FailedJob {
+    name: String,
+    id: String,
+    time: u64,
+    cause: String,
+    failures: Vec<Failure>,
+    metrics: Vec<Metric>,
+}
+
+/// A number that is not finite becomes `null`.
+#[derive(Serialize)]
+struct Metric {
+    group: String,
+    name: String,
+    /// By rank.
+    latest: BTreeMap<usize, f64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    history: Vec<Point>,
+}
+
+#[derive(Serialize)]
+struct Point {
+    time: u64,
+    mean: f64,
+    min: f64,
+    max: f64,
 }
 
 #[derive(Serialize)]
@@ -84,6 +118,8 @@ struct Rank {
     awaited: Option<f64>,
     recent: Vec<Span>,
     call: Option<CallWait>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output: Option<Vec<String>>,
 }
 
 #[derive(Serialize)]
@@ -124,6 +160,13 @@ struct Span {
 struct Failure {
     time: u64,
     report: String,
+    lost: Option<LostRank>,
+}
+
+#[derive(Serialize)]
+struct LostRank {
+    group: String,
+    rank: usize,
 }
 
 fn each<T, U>(items: Vec<T>, convert: fn(T) -> U) -> Vec<U> {
@@ -161,15 +204,51 @@ fn device(DeviceView { kind, id, job, usage, fault, unwatched }: DeviceView) -> 
     }
 }
 
-fn job(JobView { name, ending, groups, waiting, ranks, failures, published }: JobView) -> Job {
+/// As text, since JavaScript's numbers have 53 bits.
+fn job_id(id: JobId) -> String {
+    id.0.to_string()
+}
+
+fn job(view: JobView) -> Job {
+    let unresponsive = view.is_unresponsive();
+    let JobView { id, name, ending, groups, waiting, detail } = view;
+    let JobDetail { ranks, failures, published, metrics } = detail.unwrap_or_default();
     Job {
         name,
         ending,
         groups: each(groups, |GroupView { name, ranks, nodes }| Group { name, ranks, nodes }),
         waiting,
         ranks: each(ranks, rank),
-        failures: each(failures, |FailureView { time, report }| Failure { time, report }),
+        failures: each(failures, failure),
         published,
+        metrics: each(metrics, metric),
+        unresponsive,
+        id: job_id(id),
+    }
+}
+
+pub(super) fn failed_job(job: views::FailedJob) -> FailedJob {
+    let views::FailedJob { id, name, time, cause, failures, metrics } = job;
+    FailedJob {
+        name,
+        id: job_id(id),
+        time,
+        cause,
+        failures: each(failures, failure),
+        metrics: each(metrics, metric),
+    }
+}
+
+fn failure(FailureView { time, report, lost }: FailureView) -> Failure {
+    Failure { time, report, lost: lost.map(|(group, rank)| LostRank { group, rank }) }
+}
+
+fn metric(MetricView { group, name, latest, history }: MetricView) -> Metric {
+    Metric {
+        group,
+        name,
+        latest: latest.into_iter().collect(),
+        history: each(history, |(time, all)| Point { time, mean: all.mean(), min: all.min, max: all.max }),
     }
 }
 
@@ -201,6 +280,7 @@ fn rank(view: RankView) -> Rank {
             group,
             rank,
         }),
+        output: view.output,
     }
 }
 
@@ -223,12 +303,15 @@ fn span(span::Span { kind, name, detail, start, length, thread, count }: span::S
         SpanKind::Concurrent => "concurrent",
         SpanKind::Collective => "collective",
         SpanKind::User => "user",
+        SpanKind::Metric(_) => "metric",
     };
     Span { kind, name, detail, start, length, thread, count }
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     /// With every key, in its order.
@@ -246,12 +329,19 @@ mod tests {
                 "recent": [{"kind": "call", "name": "s", "detail": "t", "start": 13, "length": 14, "thread": 15,
                     "count": 16}],
                 "call": null}],
-            "failures": [{"time": 17, "report": "r"}], "published": ["p"]}]}"#;
+            "failures": [{"time": 17, "report": "r", "lost": null}], "published": ["p"],
+            "metrics": [{"group": "g", "name": "m", "latest": {"8": 0.25}}], "unresponsive": false, "id": "18"}]}"#;
 
     #[test]
     fn the_json_has_the_released_keys_in_their_order() {
-        let with_inner_fields = RELEASED.replace(r#""inside_nccl""#, r#""is_meeting": false, "inside_nccl""#);
-        let overview: Overview = serde_json::from_str(&with_inner_fields).unwrap();
+        let mut views: serde_json::Value = serde_json::from_str(RELEASED).unwrap();
+        let job = &mut views["jobs"][0];
+        job["id"] = json!(18);
+        job["ranks"][0]["collective"]["is_meeting"] = json!(false);
+        job["metrics"][0]["latest"] = json!([[8, 0.25]]);
+        job["metrics"][0]["history"] = json!([]);
+        job["detail"] = job.clone();
+        let overview: Overview = serde_json::from_value(views).unwrap();
         assert_eq!(serde_json::to_string(&status(overview)).unwrap(), RELEASED.replace([' ', '\n'], ""));
     }
 }

@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use rankwise_proto::error::Error;
-use rankwise_proto::messages::status::{DeviceView, JobView, NodeView, Overview, RankState, RankView};
+use rankwise_proto::messages::metric::{MetricView, Summary};
+use rankwise_proto::messages::status::{
+    DeviceView, Inspection, JobDetail, JobView, NodeView, Overview, RankState, RankView,
+};
 use rankwise_proto::resources::Usage;
 use rankwise_transport::runtime::CONTROL;
 
 use super::output::{print, print_json, system};
-use super::overview::Heads;
+use super::overview::{Heads, Inspector};
 use super::{json, table};
 
 #[derive(clap::Args)]
@@ -23,7 +26,8 @@ pub(super) struct Options {
 }
 
 pub(super) fn run(Options { heads, json }: Options) -> Result<(), Error> {
-    let (overview, silent) = CONTROL.wait(async move { heads.overview(false).await }).map_err(system)??;
+    let asking = async move { Inspector::new(heads).overview(&Inspection::default()).await };
+    let (overview, silent) = CONTROL.wait(asking).map_err(system)??;
     if silent > 0 {
         let _ = writeln!(
             io::stderr(),
@@ -72,7 +76,31 @@ fn doing(rank: &RankView) -> String {
     function.chain(collective).chain(call).collect::<Vec<_>>().join(", ")
 }
 
-fn write_ranks(out: &mut dyn Write, job: &JobView) -> io::Result<()> {
+/// With five significant digits at most.
+fn short(value: f64) -> String {
+    let rounded = format!("{value:.4e}").parse().unwrap_or(value);
+    match value.abs() {
+        1e-4..1e5 => rounded.to_string(),
+        0.0 | 1e5..1e15 => format!("{value:.0}"),
+        _ => format!("{rounded:e}"),
+    }
+}
+
+/// Over the latest value of each rank.
+fn write_metrics(out: &mut dyn Write, metrics: &[MetricView]) -> io::Result<()> {
+    let row = |metric: &MetricView| {
+        let all = metric.latest.iter().map(|&(_, value)| Summary::of(value)).reduce(Summary::followed_by)?;
+        let [mean, min, max] = [all.mean(), all.min, all.max].map(short);
+        Some([metric.group.clone(), metric.name.clone(), all.count.to_string(), mean, min, max])
+    };
+    if metrics.is_empty() {
+        return Ok(());
+    }
+    writeln!(out)?;
+    table::write(out, ["GROUP", "METRIC", "RANKS", "MEAN", "MIN", "MAX"], metrics.iter().filter_map(row))
+}
+
+fn write_ranks(out: &mut dyn Write, name: &str, job: &JobDetail) -> io::Result<()> {
     let is_suspect = |rank: &RankView| matches!(rank.state, RankState::Straggling | RankState::Unresponsive);
     let row = |rank: &RankView| {
         [
@@ -92,7 +120,7 @@ fn write_ranks(out: &mut dyn Write, job: &JobView) -> io::Result<()> {
             doing(rank),
         ]
     };
-    writeln!(out, "\n{}:", table::harmless(&job.name))?;
+    writeln!(out, "\n{}:", table::harmless(name))?;
     table::write(
         out,
         ["GROUP", "RANK", "NODE", "DEVICES", "PID", "STATE", "RESTARTS", "MEMORY", "QUEUE", "DOING"],
@@ -114,6 +142,7 @@ fn write_ranks(out: &mut dyn Write, job: &JobView) -> io::Result<()> {
             ))
         )?;
     }
+    write_metrics(out, &job.metrics)?;
     if !job.published.is_empty() {
         writeln!(out, "published: {}", table::harmless(&job.published.join(", ")))?;
     }
@@ -200,6 +229,7 @@ fn write(out: &mut dyn Write, Overview { nodes, jobs }: &Overview) -> io::Result
             .collect();
         let state = match &job.waiting[..] {
             _ if job.ending => "ending".to_owned(),
+            _ if job.is_unresponsive() => "its driver does not answer".to_owned(),
             [] => "running".to_owned(),
             waits => format!("waiting for {}", waits.join(", and for ")),
         };
@@ -207,5 +237,21 @@ fn write(out: &mut dyn Write, Overview { nodes, jobs }: &Overview) -> io::Result
     };
     writeln!(out)?;
     table::write(out, ["JOB", "GROUPS", "STATE"], jobs.iter().map(job))?;
-    jobs.iter().filter(|job| !job.ranks.is_empty()).try_for_each(|job| write_ranks(out, job))
+    for job in jobs {
+        if let Some(detail) = job.detail.as_ref().filter(|detail| !detail.ranks.is_empty()) {
+            write_ranks(out, &job.name, detail)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_are_short_and_counts_are_whole() {
+        let values = [0.0, 2.0, -0.123_456_7, 1_234_567.0, 3e-5, 1.5e20, f64::NAN, f64::INFINITY];
+        assert_eq!(values.map(short), ["0", "2", "-0.12346", "1234567", "3e-5", "1.5e20", "NaN", "inf"]);
+    }
 }

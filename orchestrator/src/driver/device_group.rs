@@ -274,6 +274,12 @@ impl DeviceGroup {
         supervisor::inspect(&self.services, &self.spec, &backlogs, launch.as_deref(), held, watch).await
     }
 
+    /// If its node answers soon. Call it on the control runtime.
+    pub(super) async fn last_output(&self, rank: usize) -> Option<Vec<String>> {
+        let launch = self.current.lock().clone()?;
+        supervisor::last_output(&launch, rank).await
+    }
+
     /// Of the ranks that answer soon. Call it on the control runtime.
     pub(super) async fn activities(&self) -> Vec<(usize, Activity)> {
         let Some(launch) = self.current.lock().clone() else { return Vec::new() };

@@ -21,6 +21,7 @@ use rankwise_transport::runtime::CONTROL;
 use rankwise_transport::signals::{ENDING, OF_THE_PROGRAM, PREEMPTING, UnhandledSignals};
 use tokio::sync::{SetOnce, oneshot};
 
+use super::failed_exit;
 use super::job::Job;
 
 static JOBS: Mutex<Vec<Weak<Job>>> = Mutex::new(Vec::new());
@@ -109,6 +110,12 @@ fn shut_all_down_for(signal: c_int) -> impl Future<Output = ()> {
     shut_all_down(format!("the driver got {}", exit_cause::signal_name(signal)))
 }
 
+/// Tells dashboards and the job's nodes the status that this process is about to exit with.
+pub(crate) async fn finish(status: i32) {
+    failed_exit::report(status).await;
+    local::finish_job(status).await;
+}
+
 /// The interpreter keeps Ctrl-C, and any other signal for which its program has a handler.
 async fn answer_in_python(mut unhandled: UnhandledSignals) {
     let number = loop {
@@ -117,7 +124,7 @@ async fn answer_in_python(mut unhandled: UnhandledSignals) {
         }
     };
     shut_all_down_for(number).await;
-    local::finish_job(128 + number).await;
+    finish(128 + number).await;
     // `exit` would tear libraries down under Python's running threads. The signal itself would have run no handler.
     // SAFETY: it ends the process, and takes no pointer.
     unsafe { libc::_exit(128 + number) }
@@ -143,7 +150,7 @@ async fn answer(mut signals: TerminationSignals, mut unhandled: UnhandledSignals
     tokio::spawn(async move {
         shut_all_down_for(number).await;
         if std::thread::Builder::new().spawn(move || std::process::exit(128 + number)).is_err() {
-            local::finish_job(128 + number).await;
+            finish(128 + number).await;
             std::process::exit(128 + number);
         }
     });
@@ -166,7 +173,7 @@ extern "C" fn on_process_exit(status: c_int, _: *mut c_void) {
     };
     let _ = CONTROL.wait(async move {
         shut_all_down("the driver exited".to_owned()).await;
-        local::finish_job(outcome()).await;
+        finish(outcome()).await;
     });
     if outcome() != status {
         // SAFETY: it ends the process, and takes no pointer.

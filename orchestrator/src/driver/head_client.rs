@@ -10,16 +10,20 @@ use rankwise_proto::address::HeadAddress;
 use rankwise_proto::error::{Error, ErrorKind, Report};
 use rankwise_proto::ids::{JobId, RequestId};
 use rankwise_proto::messages::head::{FromHead, Grant, Opening, ToHead, Want};
-use rankwise_proto::messages::status::JobDetail;
+use rankwise_proto::messages::status::{Inspection, JobDetail};
 use rankwise_proto::token::Token;
 use rankwise_transport::link::{self, Inbox, PendingRequests, Sender, Side};
 use rankwise_transport::net::{Connection, HANDSHAKE_TIMEOUT, NetError, keep_trying};
 use rankwise_transport::runtime::{Task, on_panic};
+use serde::Serialize;
 
 use super::agents::Agents;
 
-/// Takes whether ranks are to keep their recent spans. It gives `None` once the job is gone.
-type Inspector = Box<dyn Fn(bool) -> Option<BoxFuture<'static, JobDetail>> + Send + Sync>;
+/// How long a shutdown waits for the head to hear of it.
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// It gives `None` once the job is gone.
+type Inspector = Box<dyn Fn(Inspection) -> Option<BoxFuture<'static, JobDetail>> + Send + Sync>;
 
 /// Takes a program that waits at the head, and the name that it attaches to.
 type OnAttaching = Box<dyn Fn(RequestId, String) + Send + Sync>;
@@ -42,12 +46,21 @@ impl HeadClient {
         token: Option<&Token>,
         liveness: Duration,
     ) -> Result<(Sender<ToHead>, Inbox<FromHead>), Error> {
+        Self::link_for(&Opening::Link, address, token, liveness).await
+    }
+
+    /// The same for any `opening` that makes a link.
+    pub async fn link_for<Out: Serialize, In>(
+        opening: &Opening,
+        address: &HeadAddress,
+        token: Option<&Token>,
+        liveness: Duration,
+    ) -> Result<(Sender<Out>, Inbox<In>), Error> {
         let linking = async {
             // A head under load drops handshakes. One that refuses, or cannot be found, is reported at once.
             let was_dropped = |failure: &NetError| matches!(failure, NetError::Io(cause) if matches!(cause.kind(), UnexpectedEof | ConnectionReset));
             let connection =
-                keep_trying(liveness, || Connection::dial_head(address, token, &Opening::Link), was_dropped)
-                    .await?;
+                keep_trying(liveness, || Connection::dial_head(address, token, opening), was_dropped).await?;
             let linked =
                 tokio::time::timeout(HANDSHAKE_TIMEOUT, link::establish(connection, Side::Client)).await;
             Ok::<_, NetError>(linked.map_err(std::io::Error::from)??)
@@ -111,8 +124,8 @@ impl HeadClient {
                     Ok(FromHead::Waiting(why)) => console.say(format!("waiting for {why}")),
                     Ok(FromHead::NodeLost(node, why)) => agents.lose(node, &why),
                     Ok(FromHead::Confirmed(request_id)) => confirmations.answer(request_id, ()),
-                    Ok(FromHead::Inspect { request_id, watch }) => {
-                        let inspection = inspect.get().and_then(|inspect| inspect(watch));
+                    Ok(FromHead::Inspect(request_id, wanted)) => {
+                        let inspection = inspect.get().and_then(|inspect| inspect(wanted));
                         let answers = answers.clone();
                         tokio::spawn(async move {
                             let detail = match inspection {
@@ -155,7 +168,7 @@ impl HeadClient {
     /// From now on, the head's questions about the job are answered.
     pub fn answer_inspections(
         &self,
-        inspector: impl Fn(bool) -> Option<BoxFuture<'static, JobDetail>> + Send + Sync + 'static,
+        inspector: impl Fn(Inspection) -> Option<BoxFuture<'static, JobDetail>> + Send + Sync + 'static,
     ) {
         self.inspector.get_or_init(|| Box::new(inspector));
     }
@@ -180,6 +193,13 @@ impl HeadClient {
 
     pub fn release(&self, group: &str) {
         self.sender.send(&ToHead::Release(group.to_owned()));
+    }
+
+    /// Tells the head that the end of this link will be no failure. Returns whether the head is still there.
+    pub async fn announce_shutdown(&self) -> bool {
+        self.sender.send(&ToHead::ShuttingDown);
+        let is_in_time = tokio::time::timeout(RECEIPT_TIMEOUT, self.sender.flush()).await.is_ok();
+        is_in_time && self.requests.closed().is_none()
     }
 
     /// Gives back everything.

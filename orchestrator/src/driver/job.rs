@@ -10,7 +10,7 @@ use rankwise_core::diagnosis::diagnose;
 use rankwise_node::console::Console;
 use rankwise_node::head::HeadMode;
 use rankwise_node::local::{LocalNode, job_node};
-use rankwise_node::os::role::{own_entry, own_interpreter, program_name};
+use rankwise_node::os::role::{own_entry, own_interpreter};
 use rankwise_node::os::{limits, token};
 use rankwise_node::programs::own_program;
 use rankwise_proto::address::HeadAddress;
@@ -19,11 +19,12 @@ use rankwise_proto::error::{Error, ErrorKind, Report, error};
 use rankwise_proto::ids::{CallId, JobId, NodeId};
 use rankwise_proto::messages::agent::{JobSpec, LogSpec};
 use rankwise_proto::messages::head::Want;
-use rankwise_proto::messages::status::{JobDetail, RankView};
+use rankwise_proto::messages::status::{Inspection, JobDetail, RankView, job_name};
 use rankwise_proto::resources::{GroupSpec, PlacementRequest, Roles};
 use rankwise_transport::limits::explained;
 use rankwise_transport::random::{random_token, random_u64};
 use rankwise_transport::runtime::{BlockingThread, DATA};
+use rankwise_worker::timeline::now;
 
 use super::agents::Agents;
 use super::checkpoint_dir::CheckpointDir;
@@ -31,6 +32,7 @@ use super::clients::Clients;
 use super::device_group::DeviceGroup;
 use super::diagnosis::{AllGroups, Diagnosis};
 use super::directories::Directories;
+use super::failed_exit;
 use super::head_client::HeadClient;
 use super::preemption::Preemption;
 use super::published::Published;
@@ -93,8 +95,10 @@ async fn job_spec(id: JobId, mode: &LaunchMode, settings: &Settings) -> Result<J
 }
 
 impl Job {
-    /// Reserves the config's groups. `register` gets the job before anything is reserved. Call it on the control runtime.
+    /// Reserves the config's groups. The job is named after `program`, unless the config has a name. `register` gets it
+    /// before anything is reserved. Call it on the control runtime.
     pub async fn start(
+        program: String,
         config: Config,
         settings: Settings,
         mode: LaunchMode,
@@ -128,19 +132,18 @@ impl Job {
         let preemption = Preemption::new(settings.preemption_grace, console.clone());
         let agents =
             Agents::new(job_spec(id, &mode, &settings).await?, token, console.clone(), preemption.clone());
-        let title = config.experiment.clone().unwrap_or_else(program_name);
-        let name = format!(
-            "{title} (pid {} on {})",
-            std::process::id(),
-            rustix::system::uname().nodename().to_string_lossy()
-        );
+        let title = config.experiment.clone().unwrap_or(program);
+        let name =
+            job_name(&title, std::process::id(), &rustix::system::uname().nodename().to_string_lossy());
         let checkpoint_dir =
             CheckpointDir::new(settings.checkpoint_dir.clone(), format!("{name}\n{:016x}\n", id.0))
                 .map_err(trouble)?;
-        let head = HeadClient::open(address, (id, name), liveness, agents.clone(), console.clone()).await?;
+        let head =
+            HeadClient::open(address, (id, name.clone()), liveness, agents.clone(), console.clone()).await?;
         let specs = config.groups.clone();
         let services = JobServices {
             id,
+            name,
             config,
             settings,
             head,
@@ -159,6 +162,8 @@ impl Job {
             resizing: tokio::sync::Mutex::new(()),
             has_resumed: AtomicBool::new(false),
             failures: Mutex::default(),
+            metrics: Mutex::default(),
+            recent_spans: Mutex::default(),
             placements: Mutex::default(),
             next_id: AtomicU64::new(1),
         };
@@ -172,9 +177,9 @@ impl Job {
         register(&job);
         let inspected = Arc::downgrade(&job);
         job.services.diagnosis.set_groups(inspected.clone());
-        job.services.head.answer_inspections(move |watch| {
+        job.services.head.answer_inspections(move |wanted| {
             let job = inspected.upgrade()?;
-            Some(Box::pin(async move { job.inspect(watch).await }))
+            Some(Box::pin(async move { job.inspect(wanted).await }))
         });
 
         let agent_failed = async {
@@ -189,6 +194,7 @@ impl Job {
             failure = agent_failed => Err(failure),
         };
         if let Err(failure) = added {
+            job.services.note_failure(&failure.clone().into());
             let _ = job.shut_down("the cluster did not start").await;
             return Err(failure);
         }
@@ -286,15 +292,29 @@ impl Job {
         )
     }
 
-    /// What the ranks are doing. With `watch` they keep their recent spans. Call it on the control runtime.
-    pub async fn inspect(&self, watch: bool) -> JobDetail {
-        let groups = self.groups.lock().list.clone();
+    /// What the ranks are doing. Call it on the control runtime.
+    pub async fn inspect(&self, Inspection { watch, output_of }: Inspection) -> JobDetail {
+        let (groups, services) = (self.groups.lock().list.clone(), &self.services);
         let held = groups.iter().flat_map(|group| group.held_calls()).collect();
-        let mut ranks =
-            futures::future::join_all(groups.iter().map(|group| group.inspect(&held, watch))).await.concat();
+        let output = async {
+            let (_, group, rank) = output_of.filter(|(job, ..)| *job == services.id)?;
+            let lines = self.group(&group)?.last_output(rank).await?;
+            Some((group, rank, lines))
+        };
+        let views = futures::future::join_all(groups.iter().map(|group| group.inspect(&held, watch)));
+        let (views, output) = tokio::join!(views, output);
+        let mut ranks = views.concat();
         diagnose(&mut ranks);
-        let failures = self.services.failures.lock().iter().cloned().collect();
-        JobDetail { ranks, failures, published: self.services.published.names() }
+        if watch {
+            services.recent_spans.lock().complete(now(), &mut ranks);
+        }
+        if let Some((group, rank, lines)) = output
+            && let Some(view) = ranks.iter_mut().find(|view| view.group == group && view.rank == rank)
+        {
+            view.output = Some(lines);
+        }
+        let (failures, metrics) = (services.failure_views(), services.metric_views(watch));
+        JobDetail { ranks, failures, published: services.published.names(), metrics }
     }
 
     pub fn services(&self) -> &Arc<JobServices> {
@@ -312,7 +332,8 @@ impl Job {
                 groups.list.clone()
             };
             let unpublished = self.services.published.close();
-            let stopped = futures::future::join_all(groups.iter().map(|group| group.close(&reason))).await;
+            let stopping = futures::future::join_all(groups.iter().map(|group| group.close(&reason)));
+            let (has_head, stopped) = tokio::join!(self.services.head.announce_shutdown(), stopping);
             unpublished.await;
             self.services.agents.flush_output().await;
             // The agent first, so that it does not take the head's going for a fault.
@@ -324,6 +345,9 @@ impl Job {
                 timeline.close().await;
             }
             self.services.console.flush().await;
+            if has_head {
+                failed_exit::remember(&self.services);
+            }
             stopped.into_iter().collect()
         };
         self.shut_down.get_or_init(work).await.clone()
@@ -360,7 +384,7 @@ impl Job {
 impl AllGroups for Job {
     fn ranks(self: Arc<Self>) -> BoxFuture<'static, Vec<RankView>> {
         Box::pin(async move {
-            let mut ranks = self.inspect(false).await.ranks;
+            let mut ranks = self.inspect(Inspection::default()).await.ranks;
             let mut cancelled = self.services.clients.cancelled_waits();
             for view in ranks.iter_mut().filter(|view| view.call.is_none() && view.collective.is_none()) {
                 view.call = cancelled.remove(&(view.group.clone(), view.rank));

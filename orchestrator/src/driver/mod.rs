@@ -11,6 +11,7 @@ pub(crate) mod device_group;
 mod diagnosis;
 mod directories;
 pub(crate) mod exit;
+pub(crate) mod failed_exit;
 pub(crate) mod gateway;
 pub(crate) mod head_client;
 pub(crate) mod hooks;

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
+use rankwise_core::metrics::Metrics;
+use rankwise_core::recent_spans::RecentSpans;
 use rankwise_node::console::Console;
-use rankwise_proto::error::{Error, Report};
+use rankwise_proto::error::{Error, ErrorKind, Report};
 use rankwise_proto::ids::{JobId, NodeId};
 use rankwise_proto::messages::head::Want;
+use rankwise_proto::messages::metric::{MetricView, Summary};
 use rankwise_proto::messages::status::FailureView;
 use rankwise_proto::resources::RankPlacement;
 use rankwise_proto::token::Token;
@@ -31,6 +34,7 @@ const KEPT_FAILURES: usize = 20;
 
 pub(crate) struct JobServices {
     pub id: JobId,
+    pub name: String,
     pub config: Config,
     pub settings: Settings,
     pub head: HeadClient,
@@ -52,6 +56,8 @@ pub(crate) struct JobServices {
     pub(super) resizing: tokio::sync::Mutex<()>,
     pub(super) has_resumed: AtomicBool,
     pub(super) failures: Mutex<VecDeque<FailureView>>,
+    pub(super) metrics: Mutex<Metrics>,
+    pub(super) recent_spans: Mutex<RecentSpans>,
     pub(super) placements: Mutex<HashMap<String, Arc<[RankPlacement]>>>,
     pub(super) next_id: AtomicU64,
 }
@@ -105,14 +111,31 @@ impl JobServices {
 
     /// Keeps it for the status.
     pub fn note_failure(&self, report: &Report) {
+        let lost = report.group.clone().zip(report.rank).filter(|_| report.kind == ErrorKind::WorkerLost);
         let mut failures = self.failures.lock();
-        failures.push_back(FailureView { time: timeline::now(), report: report.to_string() });
+        failures.push_back(FailureView { time: timeline::now(), report: report.to_string(), lost });
         if failures.len() > KEPT_FAILURES {
             failures.pop_front();
         }
     }
 
+    pub(super) fn failure_views(&self) -> Vec<FailureView> {
+        self.failures.lock().iter().cloned().collect()
+    }
+
+    pub fn note_metrics(&self, group: &str, rank: usize, new: Vec<(String, Summary)>) {
+        let warning = self.metrics.lock().add(timeline::now(), group, rank, new);
+        if let Some(warning) = warning {
+            self.console.warn(warning);
+        }
+    }
+
+    pub(super) fn metric_views(&self, with_history: bool) -> Vec<MetricView> {
+        self.metrics.lock().views(|group| self.placements(group).len(), with_history)
+    }
+
     pub(super) fn release(&self, group: &str) {
+        self.metrics.lock().remove_group(group);
         self.placements.lock().remove(group);
         self.directories.remove(group);
         self.head.release(group);

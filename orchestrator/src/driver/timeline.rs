@@ -45,23 +45,39 @@ struct Trace {
     file: BufWriter<File>,
     /// Each rank is a process of the trace.
     processes: HashMap<(String, usize), usize>,
+    /// Readers take a thread's id for 32 bits, and for one in the whole trace. So each gets the next number.
+    threads: HashMap<(usize, u32), usize>,
     events: u64,
 }
 
 impl Trace {
+    fn new(file: File) -> Self {
+        Self { file: BufWriter::new(file), processes: HashMap::new(), threads: HashMap::new(), events: 0 }
+    }
+
     fn write(&mut self, event: &Value) -> io::Result<()> {
         self.events += 1;
         write!(self.file, "{}\n{event}", if self.events > 1 { "," } else { "" })
     }
 
     fn add(&mut self, rank: (String, usize), spans: Vec<Span>) -> io::Result<()> {
-        let (name, count) = (format!("{} {}", rank.0, rank.1), self.processes.len());
-        let pid = *self.processes.entry(rank).or_insert(count + 1);
-        if pid > count {
+        let (name, unused) = (format!("{} {}", rank.0, rank.1), self.threads.len() + 1);
+        let pid = *self.processes.entry(rank).or_insert(unused);
+        if self.threads.insert((pid, 0), pid).is_none() {
             self.write(&json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}))?;
         }
         for Span { kind, name, detail, start, length, thread, .. } in spans {
-            let tid = if thread == 0 { pid as u64 } else { (pid as u64) << 22 | u64::from(thread) };
+            if let SpanKind::Metric(value) = kind {
+                // JSON has no other numbers.
+                if value.is_finite() {
+                    self.write(
+                        &json!({"ph": "C", "name": name, "pid": pid, "ts": start, "args": {"value": value}}),
+                    )?;
+                }
+                continue;
+            }
+            let unused = self.threads.len() + 1;
+            let tid = *self.threads.entry((pid, thread)).or_insert(unused);
             let mut event = json!({"ph": "X", "cat": kind, "name": name, "pid": pid, "tid": tid, "ts": start, "dur": length});
             if !detail.is_empty() {
                 event["args"] = json!({"fields": detail});
@@ -110,10 +126,9 @@ impl Timeline {
         let (path, console, counts) =
             (timeline.path.clone(), timeline.console.clone(), timeline.counts.clone());
         let write = move || {
-            let written = file.map_or_else(|| File::create(&path), Ok).and_then(|file| {
-                Trace { file: BufWriter::new(file), processes: HashMap::new(), events: 0 }
-                    .run(&mut queue, &counts)
-            });
+            let written = file
+                .map_or_else(|| File::create(&path), Ok)
+                .and_then(|file| Trace::new(file).run(&mut queue, &counts));
             if let Err(cause) = written {
                 console.warn(format_args!("the timeline {} ends here: {cause}", path.display()));
             }
@@ -157,5 +172,30 @@ impl Timeline {
         if missing > 0 {
             self.console.warn(format_args!("the timeline {} lacks {missing} spans", self.path.display()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn every_thread_of_many_ranks_has_an_id_of_its_own_in_32_bits() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let (spans, mut queue) = mpsc::unbounded_channel();
+        let span = |thread| {
+            let (name, detail) = ("s".to_owned(), String::new());
+            Span { kind: SpanKind::User, name, detail, start: 1, length: 1, thread, count: 1 }
+        };
+        for rank in (0..2000).chain(0..2000) {
+            spans.send((("g".to_owned(), rank), vec![span(4_000_000), span(0)])).unwrap();
+        }
+        drop(spans);
+        Trace::new(file.reopen().unwrap()).run(&mut queue, &Counts::default()).unwrap();
+        let events: Vec<Value> = serde_json::from_reader(io::BufReader::new(file)).unwrap();
+        let ids: HashSet<u64> = events.iter().filter_map(|event| event["tid"].as_u64()).collect();
+        assert_eq!((ids.len(), ids.iter().max()), (4000, Some(&4000)));
     }
 }

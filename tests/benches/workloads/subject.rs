@@ -65,6 +65,18 @@ impl Subject {
         crate::timings(runs, echo).await
     }
 
+    /// The nanoseconds that one `ctx.metric` takes, in a loop over so many names.
+    #[function(execute = "first")]
+    fn time_metrics(ctx: &Context, names: usize) -> f64 {
+        const VALUES: u32 = 2_000_000;
+        let names: Vec<String> = (0..names).map(|number| format!("train/metric_{number}")).collect();
+        let start = std::time::Instant::now();
+        for (value, name) in (0..VALUES).zip(names.iter().cycle()) {
+            ctx.metric(name, value);
+        }
+        start.elapsed().as_secs_f64() * 1e9 / f64::from(VALUES)
+    }
+
     /// Waits for a call that is behind this one.
     #[function(execute = "first")]
     fn call_itself(own: SubjectGroup) -> Result<(), Error> {

@@ -34,6 +34,11 @@ pub async fn run(prefix: &str) {
     };
     report("worker_calls_8", 8.0 * 1100.0 * 1e6 / median(timings(5, all_at_once).await), "calls/s");
 
+    for names in [1, 200] {
+        let times = futures::future::try_join_all((0..5).map(|_| callee.time_metrics(names))).await;
+        report(&format!("metric_{names}"), median(times.unwrap()), "ns");
+    }
+
     let mut verdicts = Vec::new();
     for _ in 0..ROUNDS {
         let start = Instant::now();

@@ -69,7 +69,7 @@ impl Puppet {
             }
             Order::Turn(turn) => self.turn = turn,
             Order::Facts => return Ok(json!(probe().facts().await?)),
-            Order::Act(act) => probe().act(act).await?,
+            Order::Act(act) | Order::ActOrFail(act) => probe().act(act).await?,
             Order::ActTwice(first, second) => probe().act_twice(first, second).await?,
             Order::Stream(acts) => {
                 let items: Vec<_> = probe().act_in_turn(acts).await?.collect().await;
@@ -183,7 +183,12 @@ async fn main() -> anyhow::Result<()> {
     let mut puppet = Puppet::default();
     let mut orders = BufReader::new(tokio::io::stdin()).lines();
     while let Some(line) = orders.next_line().await? {
-        answer(puppet.obey(serde_json::from_str(&line)?).await);
+        let order: Order = serde_json::from_str(&line)?;
+        let must_succeed = matches!(order, Order::ActOrFail(_));
+        match puppet.obey(order).await {
+            Err(error) if must_succeed => return Err(error.into()),
+            outcome => answer(outcome),
+        }
     }
     Ok(())
 }

@@ -101,7 +101,8 @@ fn status_and_metrics_have_each_gpus_figures() {
 #[ignore = "needs Chromium"]
 fn the_dashboard_has_each_gpus_figures() {
     let (node, _driver) = busy_node();
-    let page = Dashboard::start(&mut node.rankwise(&[])).in_browser();
+    let dashboard = Dashboard::start(&mut node.rankwise(&[]));
+    let page = dashboard.in_browser().await_text(".nodes", "of 40.0 GiB");
     assert_says!(page, "of 40.0 GiB", "93%", "71 °C", format!("On {}, GPU 1 reported Xid 74", node.name));
 }
 

@@ -1,10 +1,12 @@
 //! Whole-system tests across hosts, which are network namespaces.
 
 mod checkpoints;
+mod dashboard;
 mod data;
 mod faults;
 mod handles;
 mod launchers;
+mod logs;
 mod networks;
 mod python;
 mod security;

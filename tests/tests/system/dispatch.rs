@@ -1,5 +1,7 @@
 //! How arguments are dealt and results joined.
 
+use std::collections::{BTreeMap, HashMap};
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -104,6 +106,17 @@ impl Dealer {
     }
 
     #[function(collect = "sum")]
+    fn counts(&self, ctx: &Context, each: u8) -> HashMap<String, u8> {
+        [("all".to_owned(), each), (format!("rank {}", ctx.rank() % 2), 1)].into()
+    }
+
+    /// A rank's last even value, and its last odd one, if it has such.
+    #[function(dispatch = "slice", collect = "mean")]
+    fn means(&self, values: Vec<u8>) -> BTreeMap<u8, f64> {
+        values.iter().map(|value| (value % 2, f64::from(*value))).collect()
+    }
+
+    #[function(collect = "sum")]
     fn tally(&self) -> Tally {
         Tally(2)
     }
@@ -164,6 +177,10 @@ async fn each_collect_mode_joins_its_way() {
     assert_eq!(dealer.mean(vec![5.0]).await.unwrap().0, 5.0, "empty parts, whose means are NaN, are ignored");
     assert_eq!(dealer.sums(7).await.unwrap(), (21, vec![3, 3]));
     assert_says!(dealer.sums(100).await.unwrap_err(), "the sum overflows `u8`");
+    let counts = [("all", 21), ("rank 0", 2), ("rank 1", 1)].map(|(key, count)| (key.to_owned(), count));
+    assert_eq!(dealer.counts(7).await.unwrap(), counts.into());
+    assert_says!(dealer.counts(100).await.unwrap_err(), "the sum overflows `u8`");
+    assert_eq!(dealer.means(vec![2, 2, 8, 5]).await.unwrap(), [(0, 4.0), (1, 5.0)].into());
     assert_eq!(dealer.tally().await.unwrap(), Tally(6));
     assert_eq!(dealer.last_rank().await.unwrap(), 2);
     assert_eq!(dealer.roll().await.unwrap(), "[0, 1, 2]");

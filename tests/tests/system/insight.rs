@@ -82,17 +82,65 @@ fn the_dashboard_wants_the_token_and_serves_metrics() {
 }
 
 #[test]
-#[ignore = "needs Chromium"]
-fn in_a_browser_the_stuck_rank_stands_out_and_names_stay_text() {
-    let _job = stuck_job();
-    let page = Dashboard::start(&mut rankwise(&[])).in_browser();
-    assert_says!(
-        page,
-        r#"class="alert straggling">Rank 2 of default"#,
-        r#"class="cell straggling""#,
-        r#"class="bar straggling""#
+fn a_ranks_memory_counts_its_children() {
+    let mut driver = puppet(&[]);
+    driver.bring_up(&yaml("device: CPU, ranks: 2", ""));
+    let hoard = "sh -c 'text=$(head -c 100000000 /dev/zero | tr -c x x); sleep 600; echo $text'; true";
+    driver.order(&Order::Act(Act::Shell(hoard.into()).on(1)));
+    eventually("rank 1 counts its grandchild", || {
+        let job = job_of(&driver);
+        job["ranks"][1]["memory"].as_u64()
+            > job["ranks"][0]["memory"].as_u64().map(|alone| alone + (80 << 20))
+    });
+}
+
+#[test]
+fn metrics_show_in_the_status_the_exporter_and_the_timeline() {
+    let (mut driver, file) = (puppet(&[]), tempfile::NamedTempFile::new().unwrap());
+    let settings = format!("timeline: '{}'", file.path().display());
+    driver.order(&Order::Start(format!(
+        "ray_exp_name: measured\n{}",
+        yaml("device: CPU, ranks: 2", &settings)
+    )));
+    let record = |name: &str, values: &[f64]| Act::Record(name.to_owned(), values.to_vec());
+    driver.order(&Order::Spawn("default".into(), Some(record("built", &[1.0]).on(1))));
+    driver.order(&Order::Act(record(AWKWARD, &[9.0, 7.0, 0.25])));
+    assert_eq!(
+        job_of(&driver)["metrics"],
+        json!([
+            {"group": "default", "name": AWKWARD, "latest": {"0": 0.25, "1": 1.25}},
+            {"group": "default", "name": "built", "latest": {"1": 2.0}},
+        ])
     );
-    assert_says!(page, r#"<h2 class="">&lt;img src=x&gt;"#, "saving failed", "| about to fail", "GPU 3");
+    let table = run(&mut rankwise(&["status"])).split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_says!(table, format!("default {AWKWARD} 2 0.75 0.25 1.25"));
+    let exported = Dashboard::start(&mut rankwise(&[])).get("/metrics");
+    let is_own = |line: &&str| {
+        line.starts_with("rankwise_metric{") && line.ends_with(r#"name="<img src=x>\"\\"} 1.25"#)
+    };
+    assert_says!(exported.lines().find(is_own).unwrap(), r#"experiment="measured",group="default",rank="1""#);
+
+    driver.dismiss().finish();
+    let events: Vec<Value> = serde_json::from_reader(std::io::BufReader::new(file)).unwrap();
+    let pid = &events.iter().find(|event| event["args"]["name"] == "default 1").unwrap()["pid"];
+    let last = events.iter().rfind(|event| event["pid"] == *pid && event["ph"] == "C").unwrap();
+    assert_eq!((&last["name"], &last["args"]["value"]), (&json!(AWKWARD), &json!(1.25)));
+}
+
+#[test]
+fn metrics_beyond_the_limits_are_dropped_with_one_warning() {
+    let mut driver = puppet(&[]);
+    driver.bring_up(&yaml("device: CPU, ranks: 1, max_restarts: 1", ""));
+    let names = std::iter::once("x".repeat(129)).chain((0..1000).map(|number| format!("m{number}")));
+    driver.order(&Order::Act(Act::All(names.map(|name| Act::Record(name, vec![1.0])).collect())));
+    assert_eq!(job_of(&driver)["metrics"].as_array().unwrap().len(), 256);
+    driver.fail(&Order::Act(Act::Kill));
+    driver.order(&Order::Act(Act::Record("new".into(), vec![1.0]).then(Act::Record("m0".into(), vec![5.0]))));
+    let metrics = job_of(&driver)["metrics"].take();
+    assert_eq!((metrics.as_array().unwrap().len(), &metrics[0]["latest"]["0"]), (256, &json!(5.0)));
+    let (_, output) = driver.dismiss().finish();
+    assert_eq!(output.matches("drops the metric").count(), 2, "{output}");
+    assert_says!(output, "rank 0 drops the metric \"xxx", "group `default` drops the metric \"new\"");
 }
 
 #[test]

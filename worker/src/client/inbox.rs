@@ -61,11 +61,8 @@ impl Inbox {
     /// The payload has its handles.
     pub fn take_in(&mut self, message: FromGateway, payload: Payload) {
         match message {
-            FromGateway::Described(object, answer) => {
-                let answer = Some(answer.map(Arc::from));
-                self.spawns.insert(object, Known { answer, is_fresh: true, is_asked_for: false });
-                self.afterwards.has_descriptions = true;
-            }
+            FromGateway::Described(object, description) => self.learn(object, Ok(description.into())),
+            FromGateway::NotDescribed(object, why) => self.learn(object, Err(why)),
             FromGateway::Resizing => {
                 self.spawns.values_mut().for_each(|known| known.is_fresh = false);
                 self.pauses_owed += 1;
@@ -76,6 +73,11 @@ impl Inbox {
             FromGateway::Call(number, event, _) => self.deliver(number, event, payload),
             FromGateway::Heartbeat => {}
         }
+    }
+
+    fn learn(&mut self, object: ObjectId, answer: Result<Arc<Description>, Box<Report>>) {
+        self.spawns.insert(object, Known { answer: Some(answer), is_fresh: true, is_asked_for: false });
+        self.afterwards.has_descriptions = true;
     }
 
     fn deliver(&mut self, number: CallNumber, event: CallEvent, payload: Payload) {

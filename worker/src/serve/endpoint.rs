@@ -18,7 +18,7 @@ use super::peer_listener;
 use crate::invocation::WorkerLane;
 use crate::peers::Fabric;
 use crate::scope::RankScope;
-use crate::{client, lost_nodes, remote, timeline};
+use crate::{client, lost_nodes, metrics, remote, timeline};
 
 /// When the agent dies, its keeper ends the workers. If the keeper died too, they end themselves after this.
 const LAST_RESORT: Duration = Duration::from_millis(2600);
@@ -58,6 +58,7 @@ impl Endpoint {
     }
 
     fn stop(&self, mode: StopMode) {
+        metrics::send(&self.fabric);
         self.rank.stopping.store(true, Ordering::Relaxed);
         self.fabric.halt(mode == StopMode::Abandon);
         if mode == StopMode::Abandon {
@@ -69,7 +70,7 @@ impl Endpoint {
 
 impl Actor for Endpoint {
     type Msg = Message;
-    type State = (Listener, Task);
+    type State = (Listener, [Task; 2]);
     type Arguments = UnixStream;
 
     async fn pre_start(
@@ -88,7 +89,9 @@ impl Actor for Endpoint {
             .map_err(|cause| limits::explained(&cause))?;
         sender.send(&FromWorker::Ready(address));
         self.fabric.attach(sender);
-        Ok((listener, inbox.forward(myself, Message::FromAgent)))
+        let world_size = self.rank.identity.group.world_size;
+        let sending_metrics = Task::spawn(metrics::keep_sending(self.fabric.clone(), world_size));
+        Ok((listener, [inbox.forward(myself, Message::FromAgent), sending_metrics]))
     }
 
     async fn handle(
@@ -120,6 +123,8 @@ impl Actor for Endpoint {
                 }
             }
             Ok(ToWorker::Inspect { watch }) => {
+                // First, so that whoever asks sees the latest values.
+                metrics::send(&self.fabric);
                 let recent = if watch { timeline::watch() } else { Vec::new() };
                 self.fabric.tell_activity(client::of_rank::call_waits(), recent);
             }

@@ -8,4 +8,4 @@ mod recorder;
 pub use self::layer::timeline_layer;
 pub(crate) use self::layer::trace_unless_the_user_does;
 pub use self::recorder::now;
-pub(crate) use self::recorder::{flush, is_on, record, send_through, watch};
+pub(crate) use self::recorder::{flush, is_on, record, record_metric, send_through, watch};

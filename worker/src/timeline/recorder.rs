@@ -18,6 +18,9 @@ const GRAIN: u64 = 20_000;
 
 const BATCH: usize = 256;
 
+/// In the file, a metric's value gives way to the next if that comes within so many microseconds.
+const METRIC_GRAIN: u64 = 1000;
+
 type Sink = Box<dyn Fn(Vec<Span>) + Send + Sync>;
 
 struct Recorder {
@@ -72,6 +75,28 @@ pub(crate) fn record(kind: SpanKind, name: String, detail: String, start: Instan
     }
     IS_ON.store(FILE.get().is_some() || end < recorder.watched_until, Ordering::Relaxed);
     recorder.unsent.extend(FILE.get().map(|_| span));
+    if recorder.unsent.len() >= BATCH {
+        drop(recorder);
+        flush();
+    }
+}
+
+/// For the file alone.
+pub(crate) fn record_metric(name: &str, value: f64) {
+    if FILE.get().is_none() {
+        return;
+    }
+    let (kind, start) = (SpanKind::Metric(value), now());
+    let mut recorder = RECORDER.lock();
+    let metrics = recorder.unsent.iter_mut().rev().filter(|span| matches!(span.kind, SpanKind::Metric(_)));
+    if let Some(last) =
+        metrics.take_while(|span| start < span.start + METRIC_GRAIN).find(|span| span.name == name)
+    {
+        last.kind = kind;
+        return;
+    }
+    let (name, detail) = (name.to_owned(), String::new());
+    recorder.unsent.push(Span { kind, name, detail, start, length: 0, thread: 0, count: 1 });
     if recorder.unsent.len() >= BATCH {
         drop(recorder);
         flush();

@@ -60,11 +60,10 @@ impl Ledger {
             }
         };
         let jobs = self.accounts.iter().map(|(&job, account)| JobView {
+            id: job,
             name: account.name.clone(),
             ending: account.vacating.is_some(),
-            ranks: details.get(&job).map(|detail| detail.ranks.clone()).unwrap_or_default(),
-            failures: details.get(&job).map(|detail| detail.failures.clone()).unwrap_or_default(),
-            published: details.get(&job).map(|detail| detail.published.clone()).unwrap_or_default(),
+            detail: details.get(&job).cloned(),
             groups: account.groups.iter().map(group).collect(),
             waiting: self
                 .queue

@@ -137,20 +137,7 @@ impl Launch {
                     .map(|()| Answer::Injected)
                     .ok_or_else(not_running)
             }
-            Ask::Vitals => {
-                let vitals = |pid: Pid| Vitals {
-                    pid: pid.as_raw_pid().cast_unsigned(),
-                    memory: tree::resident_memory(pid),
-                    is_frozen: tree::is_stopped(pid),
-                    is_script: self.context.script.is_some(),
-                };
-                Ok(Answer::Vitals(
-                    self.workers
-                        .iter()
-                        .filter_map(|(&rank, worker)| Some((rank, vitals(worker.pid?))))
-                        .collect(),
-                ))
-            }
+            Ask::Vitals => return self.send_vitals(request_id),
             Ask::LastOutput(rank) => match self.workers.get(&rank) {
                 Some(worker) => {
                     if !worker.gpus.is_empty() {
@@ -167,6 +154,30 @@ impl Launch {
             Ask::Stop(mode, grace) => return self.stop(mode, grace).requests.push(request_id),
         };
         self.context.driver.send(&FromAgent::Answer(request_id, answer.unwrap_or_else(Answer::Refused)));
+    }
+
+    fn send_vitals(&self, request_id: RequestId) {
+        let with_strays = |(&rank, worker): (&usize, &Worker)| {
+            let strays = self.strays.iter().filter(|(_, owner)| **owner == rank).map(|(&stray, _)| stray);
+            Some((rank, worker.pid?, strays.chain(worker.pid).collect::<Vec<_>>()))
+        };
+        let ranks: Vec<_> = self.workers.iter().filter_map(with_strays).collect();
+        let context = self.context.clone();
+        tokio::spawn(async move {
+            let (tree, mut all) = (ProcessTree::look(), BTreeMap::new());
+            for (rank, pid, roots) in ranks {
+                let vitals = Vitals {
+                    pid: pid.as_raw_pid().cast_unsigned(),
+                    memory: tree.with_descendants(roots).into_iter().map(tree::resident_memory).sum(),
+                    is_frozen: tree::is_stopped(pid),
+                    is_script: context.script.is_some(),
+                };
+                all.insert(rank, vitals);
+                // Reading hundreds takes a while, and heartbeats are answered on this thread.
+                tokio::task::yield_now().await;
+            }
+            context.driver.send(&FromAgent::Answer(request_id, Answer::Vitals(all)));
+        });
     }
 
     async fn start(&mut self, mut spec: LaunchSpec) -> Result<Answer, String> {

@@ -1,17 +1,25 @@
 //! A run's folder on this node, with one log file for each rank.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use parking_lot::Mutex;
 use rankwise_proto::messages::agent::LogSpec;
+use rankwise_transport::random::random_u64;
 use rankwise_transport::runtime::BlockingThread;
 
 use crate::os::folders;
+use crate::run_logs::{self, RUN_MARKER};
 
-/// Only folders with this file in them are ever pruned, since `log_dir` may hold the user's own.
-pub const RUN_MARKER: &str = ".rankwise-run";
+static USED_FOLDERS: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+
+/// The default, and every `log_dir` that this agent's jobs have had.
+pub(super) fn known_folders() -> BTreeSet<PathBuf> {
+    USED_FOLDERS.lock().iter().cloned().chain(run_logs::default_folder()).collect()
+}
 
 pub struct RunFolder {
     path: PathBuf,
@@ -23,14 +31,19 @@ pub struct RunFolder {
 impl RunFolder {
     /// It blocks.
     pub fn create(spec: &LogSpec) -> io::Result<Self> {
-        let runs = spec.folder.clone().or_else(|| Some(folders::state()?.join("runs")));
+        let runs = spec.folder.clone().or_else(run_logs::default_folder);
         let runs = runs.ok_or_else(|| io::Error::other("this user has no home folder"))?;
         let path = std::path::absolute(runs.join(folders::file_name(&spec.run)))?;
         let located = |cause: io::Error| io::Error::new(cause.kind(), format!("{}: {cause}", path.display()));
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(located)?;
         let lock = File::open(&path).map_err(located)?;
         let _ = lock.try_lock_shared();
-        File::create(path.join(RUN_MARKER)).map_err(located)?;
+        // Nodes that share the folder each add a line, and the first counts.
+        let marker = File::options().create(true).append(true).open(path.join(RUN_MARKER));
+        marker
+            .and_then(|mut marker| marker.write_all(format!("{:016x}\n", random_u64()?).as_bytes()))
+            .map_err(located)?;
+        USED_FOLDERS.lock().insert(runs.clone());
         let keep = spec.keep_runs;
         let own = path.clone();
         // Removing large logs takes a while. If no thread is to be had, the next run does it.

@@ -13,9 +13,9 @@ use rankwise_transport::net::{Connection, HANDSHAKE_TIMEOUT, Listener, NetError}
 use rankwise_transport::runtime::Task;
 use tokio::sync::{oneshot, watch};
 
-use super::accept;
 use super::actor::{Membership, Message};
 use super::spec::{AgentSpec, NodeLifetime};
+use super::{accept, log_readers};
 
 /// How a membership ended.
 enum End {
@@ -192,6 +192,10 @@ async fn be_member(
                     let _ = is_clear.await;
                     head.send(&ToHead::WoundDown);
                 });
+            }
+            Ok(FromHead::LogsWanted(request_id)) => {
+                let token = spec.network.as_ref().map(|network| network.token.clone());
+                log_readers::serve(spec.head.clone(), token, request_id);
             }
             Ok(FromHead::Finished(status)) => return Ok(End::Finished(status)),
             Ok(FromHead::Refused(report)) => return Ok(End::Refused(*report)),

@@ -10,6 +10,7 @@ mod job_context;
 mod launch;
 mod lines;
 mod log_files;
+mod log_readers;
 mod membership;
 mod output;
 mod port;
@@ -21,7 +22,6 @@ mod strays;
 mod window;
 mod worker;
 
-pub use self::log_files::RUN_MARKER;
 pub use self::process::run;
 pub(crate) use self::spec::Network;
 pub use self::spec::{AgentSpec, NodeLifetime, Script, StreamSelection};

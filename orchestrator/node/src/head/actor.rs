@@ -1,28 +1,22 @@
 //! The actor that connects the ledger to nodes and drivers.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use rankwise_core::ledger::{Decision, Ledger, Node};
-use rankwise_proto::address::LocalName;
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::{JobId, NodeId};
-use rankwise_proto::messages::head::{
-    FromHead, Grant, HEAD_SOCKET, NodeContact, NodeInfo, NodeRank, Opening, ToHead,
-};
-use rankwise_proto::messages::status::JobDetail;
+use rankwise_proto::messages::head::{FromHead, Grant, NodeContact, NodeInfo, NodeRank, ToHead};
+use rankwise_proto::messages::status::{Inspection, JobDetail};
 use rankwise_proto::resources::Health;
-use rankwise_proto::token::Token;
-use rankwise_transport::link::{self, Closed, Inbox, PendingRequests, Sender, Side};
-use rankwise_transport::net::{Connection, HANDSHAKE_TIMEOUT, Listener, read_message, write_message};
-use rankwise_transport::random::random_u64;
-use rankwise_transport::runtime::{Task, spawn_supervised};
-use tokio::sync::{oneshot, watch};
+use rankwise_transport::link::{Closed, Inbox, PendingRequests, Sender};
+use rankwise_transport::runtime::Task;
+use tokio::sync::oneshot;
 
+use super::job_events;
 use super::published::{Published, Publisher};
 use crate::os::role::own_interpreter;
 
@@ -38,101 +32,20 @@ pub enum HeadMode {
     Standing,
 }
 
-/// A running head. It stops when this is dropped.
-pub struct HeadHandle {
-    actor: ActorRef<Message>,
-    pub local: LocalName,
-    pub bound: Option<SocketAddr>,
-    has_failed: watch::Receiver<bool>,
-    _listener: Listener,
-}
-
-impl HeadHandle {
-    /// Call it on the control runtime.
-    pub async fn start(
-        head_mode: HeadMode,
-        network: Option<(SocketAddr, &Token)>,
-        liveness: Duration,
-    ) -> io::Result<Self> {
-        let listens_on = network.map(|(address, _)| address.ip());
-        let (fail, has_failed) = watch::channel(false);
-        // Its links close with its state, so nodes and drivers do not wait for it.
-        let on_failure = move |why| {
-            let _ = writeln!(io::stderr(), "rankwise: {why}");
-            fail.send_replace(true);
-        };
-        let published = Arc::<Published>::default();
-        let head = Head { head_mode, listens_on, published: published.clone() };
-        let actor =
-            spawn_supervised("the head", head, liveness, on_failure).await.map_err(io::Error::other)?;
-        let head = actor.clone();
-        let mut listener = Listener::new(move |connection| {
-            tokio::spawn(route(connection, head.clone(), published.clone()));
-        });
-        let local = listener.listen_locally(HEAD_SOCKET)?;
-        let bound = network.map(|(address, token)| listener.listen(address, token)).transpose()?;
-        Ok(Self { actor, local, bound, has_failed, _listener: listener })
-    }
-
-    /// Resolves if the head dies. The reason has been printed by then.
-    pub async fn failed(&self) {
-        if self.has_failed.clone().wait_for(|has_failed| *has_failed).await.is_err() {
-            std::future::pending().await
-        }
-    }
-
-    /// Has every node end its ranks with the whole grace, for a signal to this process. Returns when all have.
-    pub async fn wind_down(&self, signal: i32) {
-        let (done, is_done) = oneshot::channel();
-        let _ = self.actor.cast(Message::WindDown(signal, done));
-        let _ = is_done.await;
-    }
-
-    /// Tells the nodes to exit with `status`, and waits a moment for them to hear it.
-    pub async fn finish(&self, status: i32) {
-        let (told, are_told) = oneshot::channel();
-        let _ = self.actor.cast(Message::Finish(status, told));
-        let _ = tokio::time::timeout(Duration::from_secs(2), are_told).await;
-    }
-}
-
-impl Drop for HeadHandle {
-    fn drop(&mut self) {
-        self.actor.stop(None);
-    }
-}
-
-async fn route(
-    mut connection: Connection,
-    head: ActorRef<Message>,
-    published: Arc<Published>,
-) -> io::Result<()> {
-    match tokio::time::timeout(HANDSHAKE_TIMEOUT, read_message(&mut connection)).await?? {
-        Opening::Link => establish_link(connection, head).await,
-        Opening::Find(name) => write_message(&mut connection, &published.find(&name)).await,
-        Opening::Attach(name) => published.attach(name, connection).await,
-        Opening::Accept(request_id) => {
-            published.accept(request_id, connection);
-            Ok(())
-        }
-    }
-}
-
-async fn establish_link(connection: Connection, head: ActorRef<Message>) -> io::Result<()> {
-    let reached_at = connection.local_ip();
-    let (sender, inbox) =
-        tokio::time::timeout(HANDSHAKE_TIMEOUT, link::establish(connection, Side::Server)).await??;
-    let _ = head.cast(Message::Connected(NodeId(random_u64()?), sender, inbox, reached_at));
-    Ok(())
+pub(super) struct NodeLinks {
+    pub by_name: BTreeMap<String, Sender<FromHead>>,
+    /// How long a node may be silent.
+    pub liveness: Duration,
 }
 
 /// Every connection gets a `NodeId`, which means a node only if it joins as one.
-enum Message {
+pub(super) enum Message {
     Connected(NodeId, Sender<FromHead>, Inbox<ToHead>, Option<IpAddr>),
     Received(NodeId, Result<ToHead, Closed>),
     /// For the peer that asked.
     Described(NodeId, BTreeMap<JobId, JobDetail>),
     Deadline,
+    ListNodes(oneshot::Sender<NodeLinks>),
     Finish(i32, oneshot::Sender<()>),
     WindDown(i32, oneshot::Sender<()>),
 }
@@ -156,13 +69,13 @@ struct Peer {
     _listening: Task,
 }
 
-struct Head {
-    head_mode: HeadMode,
-    listens_on: Option<IpAddr>,
-    published: Arc<Published>,
+pub(super) struct Head {
+    pub head_mode: HeadMode,
+    pub listens_on: Option<IpAddr>,
+    pub published: Arc<Published>,
 }
 
-struct State {
+pub(super) struct State {
     ledger: Ledger,
     peers: HashMap<NodeId, Peer>,
     liveness: Duration,
@@ -204,7 +117,7 @@ impl Actor for Head {
                     },
                 );
             }
-            Message::Received(id, Ok(ToHead::Describe { watch })) => state.inspect(id, watch, myself.clone()),
+            Message::Received(id, Ok(ToHead::Describe(wanted))) => state.inspect(id, &wanted, myself.clone()),
             Message::Described(id, details) => {
                 let outward = self.outward_ip(state);
                 let overview = state.ledger.overview(|node| Some(state.contact(node, outward)?.ip), &details);
@@ -216,10 +129,15 @@ impl Actor for Head {
             Message::Received(id, Err(closed)) => {
                 if let Some(Peer { role: PeerRole::Driver(job), .. }) = state.peers.get(&id) {
                     self.published.withdraw(*job);
+                    job_events::lose(*job, &closed);
                 }
                 state.remove_peer(id, &closed);
             }
             Message::Deadline => {}
+            Message::ListNodes(reply) => {
+                let by_name = state.nodes().map(|(_, peer, info)| (info.name.clone(), peer.sender.clone()));
+                let _ = reply.send(NodeLinks { by_name: by_name.collect(), liveness: state.liveness });
+            }
             Message::WindDown(signal, done) => {
                 let mut nodes = Vec::new();
                 for peer in state.peers.values_mut().filter(|peer| matches!(peer.role, PeerRole::Node(_))) {
@@ -251,6 +169,18 @@ impl Actor for Head {
                 let _ = myself.cast(Message::Deadline);
             })
         });
+        Ok(())
+    }
+
+    async fn post_stop(&self, _: ActorRef<Message>, state: &mut State) -> Result<(), ActorProcessingErr> {
+        // Such a head is stopped by its own driver, which lives on.
+        if matches!(self.head_mode, HeadMode::OneMachine) {
+            for peer in state.peers.values() {
+                if let PeerRole::Driver(job) = peer.role {
+                    job_events::close(job);
+                }
+            }
+        }
         Ok(())
     }
 }
@@ -316,12 +246,14 @@ impl Head {
                         watch_both_ways(&node.sender, liveness);
                     }
                 }
+                job_events::open(job, name.clone());
                 state.ledger.open(job, name);
                 state.peers.entry(id).and_modify(|peer| peer.role = PeerRole::Driver(job));
             }
             (ToHead::Reserve(request_id, want, timeout), &PeerRole::Driver(job)) => {
                 state.ledger.ask(job, request_id, want, timeout, Instant::now())
             }
+            (ToHead::ShuttingDown, &PeerRole::Driver(job)) => job_events::close(job),
             (ToHead::Release(group), &PeerRole::Driver(job)) => state.ledger.release(job, &group),
             (ToHead::Publish(request_id, name), &PeerRole::Driver(job)) => {
                 let publisher = Publisher { job, driver: sender.clone(), liveness: state.liveness };
@@ -436,12 +368,12 @@ impl State {
     }
 
     /// Asks every driver about its job, for the peer `asker`.
-    fn inspect(&self, asker: NodeId, watch: bool, head: ActorRef<Message>) {
+    fn inspect(&self, asker: NodeId, wanted: &Inspection, head: ActorRef<Message>) {
         let ask = |peer: &Peer| {
             let (PeerRole::Driver(job), sender) = (&peer.role, peer.sender.clone()) else { return None };
-            let job = *job;
+            let (job, wanted) = (*job, wanted.clone());
             let asked =
-                peer.inspections.ask(move |request_id| sender.send(&FromHead::Inspect { request_id, watch }));
+                peer.inspections.ask(move |request_id| sender.send(&FromHead::Inspect(request_id, wanted)));
             Some(
                 async move { Some((job, tokio::time::timeout(INSPECTION_TIMEOUT, asked).await.ok()?.ok()?)) },
             )
@@ -495,30 +427,5 @@ impl State {
             }
             Some(PeerRole::Unknown) | None => {}
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rankwise_proto::address::HeadAddress;
-    use rankwise_transport::runtime::CONTROL;
-
-    use super::*;
-
-    #[test]
-    fn a_dead_head_is_noticed_and_closes_its_links() {
-        let end = CONTROL.wait(async {
-            let head = HeadHandle::start(HeadMode::Standing, None, Duration::from_secs(3600)).await.unwrap();
-            let address = HeadAddress::Local(head.local.clone());
-            let connection = Connection::dial_head(&address, None, &Opening::Link).await.unwrap();
-            let (sender, mut inbox) =
-                link::establish::<ToHead, FromHead>(connection, Side::Client).await.unwrap();
-            sender.send(&ToHead::Describe { watch: false });
-            assert!(matches!(inbox.recv().await, Ok(FromHead::Overview(_))));
-            head.actor.kill();
-            head.failed().await;
-            inbox.recv().await.err()
-        });
-        assert_eq!(end.unwrap(), Some(Closed::Hangup));
     }
 }

@@ -8,4 +8,4 @@ pub mod limits;
 pub mod role;
 pub mod signals;
 pub mod token;
-pub(crate) mod tree;
+pub mod tree;

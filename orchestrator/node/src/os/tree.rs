@@ -21,6 +21,11 @@ pub fn is_stopped(pid: Pid) -> bool {
     matches!(stat_field(pid, 0).as_deref(), Some("T" | "t"))
 }
 
+/// As `ps` shows it.
+pub fn name(pid: Pid) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/comm")).ok()?).trim_end().to_owned())
+}
+
 /// In bytes.
 pub fn resident_memory(pid: Pid) -> u64 {
     stat_field(pid, 21).and_then(|pages| pages.parse::<u64>().ok()).unwrap_or(0)

@@ -1,8 +1,11 @@
 //! The overview in Prometheus's text format.
 
+use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 
-use rankwise_proto::messages::status::{DeviceView, Overview, RankState, RankView};
+use rankwise_proto::messages::status::{
+    DeviceView, FailedJob, JobView, Overview, RankState, RankView, title_of,
+};
 
 use crate::cli::json;
 
@@ -11,17 +14,46 @@ fn label(name: &str, value: &str) -> String {
 }
 
 fn gauge(text: &mut String, name: &str, help: &str, samples: impl Iterator<Item = (String, f64)>) {
+    // Two clusters of one program may have the same labels, and Prometheus refuses a series twice.
+    let mut seen = HashSet::new();
     let _ = writeln!(text, "# HELP rankwise_{name} {help}\n# TYPE rankwise_{name} gauge");
-    for (labels, value) in samples {
-        let _ = writeln!(text, "rankwise_{name}{{{labels}}} {value}");
+    for (labels, value) in samples.filter(|(labels, _)| seen.insert(labels.clone())) {
+        let sign = if value == f64::INFINITY { "+" } else { "" };
+        let _ =
+            writeln!(text, "rankwise_{name}{{{labels}}} {sign}{}", value.to_string().replace("inf", "Inf"));
     }
+}
+
+/// Prometheus keeps the label `job` for itself. `program` differs from run to run, and `experiment` does not.
+fn job_labels(name: &str) -> String {
+    [label("program", name), label("experiment", title_of(name))].join(",")
+}
+
+fn rank_labels(job: &JobView, rank: &RankView) -> String {
+    let own = [label("group", &rank.group), label("rank", &rank.rank.to_string()), label("node", &rank.node)];
+    format!("{},{}", job_labels(&job.name), own.join(","))
+}
+
+/// What the job's ranks have recorded.
+fn own_metrics(job: &JobView) -> Vec<(String, f64)> {
+    let Some(detail) = &job.detail else { return Vec::new() };
+    let ranks: HashMap<_, _> = detail.ranks.iter().map(|rank| ((&rank.group, rank.rank), rank)).collect();
+    let mut samples = Vec::new();
+    for metric in &detail.metrics {
+        for &(rank, value) in &metric.latest {
+            if let Some(rank) = ranks.get(&(&metric.group, rank)) {
+                samples.push((format!("{},{}", rank_labels(job, rank), label("name", &metric.name)), value));
+            }
+        }
+    }
+    samples
 }
 
 type Measure = (&'static str, &'static str, fn(&RankView) -> f64);
 
 const OF_RANKS: [Measure; 6] = [
     ("rank_restarts", "The restart count of the rank's process.", |rank| rank.restarts as f64),
-    ("rank_memory_bytes", "The resident memory of the rank's process.", |rank| {
+    ("rank_memory_bytes", "The resident memory of the rank's process and its descendants.", |rank| {
         rank.memory.unwrap_or(0) as f64
     }),
     ("rank_queued_calls", "Calls that the rank has, or that are queued for it.", |rank| rank.queue as f64),
@@ -56,7 +88,7 @@ const OF_DEVICES: [DeviceMeasure; 6] = [
     }),
 ];
 
-pub(super) fn text(Overview { nodes, jobs }: &Overview) -> String {
+pub(super) fn text(Overview { nodes, jobs }: &Overview, failed: &[FailedJob]) -> String {
     let mut text = String::new();
     let devices = nodes.iter().flat_map(|node| node.devices.iter().map(move |device| (node, device))).map(
         |(node, device)| {
@@ -85,17 +117,14 @@ pub(super) fn text(Overview { nodes, jobs }: &Overview) -> String {
         nodes.iter().map(|node| (label("node", &node.name), node.free_memory as f64)),
     );
 
-    // Prometheus keeps the label `job` for itself.
-    let ranks =
-        jobs.iter().flat_map(|job| job.ranks.iter().map(move |rank| (job, rank))).map(|(job, rank)| {
-            let labels = [
-                label("program", &job.name),
-                label("group", &rank.group),
-                label("rank", &rank.rank.to_string()),
-                label("node", &rank.node),
-            ];
-            (labels.join(","), rank)
-        });
+    let silences = jobs.iter().map(|job| (job_labels(&job.name), f64::from(job.is_unresponsive())));
+    gauge(&mut text, "job_unresponsive", "Whether the job's driver did not answer.", silences);
+    let ends = failed.iter().map(|job| (job_labels(&job.name), (job.time / 1_000_000) as f64));
+    gauge(&mut text, "job_failed_timestamp_seconds", "When the job ended by a failure.", ends);
+
+    let ranks = jobs.iter().flat_map(|job| {
+        job.detail.iter().flat_map(|detail| &detail.ranks).map(move |rank| (rank_labels(job, rank), rank))
+    });
     let states = ranks.clone().flat_map(|(labels, rank)| {
         RankState::ALL.map(|state| {
             (format!("{labels},{}", label("state", json::state(state))), f64::from(state == rank.state))
@@ -105,5 +134,6 @@ pub(super) fn text(Overview { nodes, jobs }: &Overview) -> String {
     for (name, help, measure) in OF_RANKS {
         gauge(&mut text, name, help, ranks.clone().map(|(labels, rank)| (labels, measure(rank))));
     }
+    gauge(&mut text, "metric", "The rank's latest value of `ctx.metric`.", jobs.iter().flat_map(own_metrics));
     text
 }

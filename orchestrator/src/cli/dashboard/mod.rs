@@ -1,11 +1,12 @@
 //! `rankwise dashboard`: one read-only page, and Prometheus metrics, behind the token.
 
+mod failed_jobs;
 mod metrics;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use axum::extract::{Query, Request, State};
 use axum::http::StatusCode;
 use axum::http::header::{
     AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, WWW_AUTHENTICATE,
@@ -19,12 +20,35 @@ use base64::Engine;
 use rankwise_node::os::signals::TerminationSignals;
 use rankwise_node::os::{env, folders, token};
 use rankwise_proto::error::{Error, ErrorKind, error};
-use rankwise_transport::runtime::CONTROL;
+use rankwise_proto::ids::JobId;
+use rankwise_proto::messages::status::Inspection;
+use rankwise_transport::runtime::{CONTROL, Task};
 use rankwise_worker::timeline;
 
+use self::failed_jobs::FailedJobs;
 use super::json;
 use super::output::{print, system};
-use super::overview::Heads;
+use super::overview::{Heads, Inspector};
+
+macro_rules! files {
+    ($($route:literal => $name:literal, $kind:literal;)*) => {
+        [$(($route, concat!("text/", $kind, "; charset=utf-8"), include_str!(concat!("page/", $name)))),*]
+    };
+}
+
+/// Each with its route, its content type and its text.
+const PAGE: [(&str, &str, &str); 10] = files! {
+    "/" => "page.html", "html";
+    "/page.css" => "page.css", "css";
+    "/page.js" => "page.js", "javascript";
+    "/alerts.js" => "alerts.js", "javascript";
+    "/dom.js" => "dom.js", "javascript";
+    "/jobs.js" => "jobs.js", "javascript";
+    "/nodes.js" => "nodes.js", "javascript";
+    "/plots.js" => "plots.js", "javascript";
+    "/timeline.js" => "timeline.js", "javascript";
+    "/words.js" => "words.js", "javascript";
+};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -35,8 +59,17 @@ pub(super) struct Options {
     listen: SocketAddr,
 }
 
+/// The rank whose details are open.
+#[derive(serde::Deserialize)]
+struct Chosen {
+    job: Option<u64>,
+    group: Option<String>,
+    rank: Option<usize>,
+}
+
 struct Dashboard {
-    heads: Heads,
+    inspector: Inspector,
+    failed_jobs: Arc<FailedJobs>,
     /// Of the token. Hashes are compared in constant time.
     key: blake3::Hash,
 }
@@ -73,29 +106,46 @@ fn unreachable(cause: Error) -> (StatusCode, String) {
     (StatusCode::BAD_GATEWAY, cause.to_string())
 }
 
-async fn status(State(dashboard): State<Arc<Dashboard>>) -> Result<impl IntoResponse, (StatusCode, String)> {
-    let (overview, silent) = dashboard.heads.overview(true).await.map_err(unreachable)?;
+async fn status(
+    State(dashboard): State<Arc<Dashboard>>,
+    Query(Chosen { job, group, rank }): Query<Chosen>,
+) -> Result<impl IntoResponse, (StatusCode, String)> {
+    let output_of = job.zip(group).zip(rank).map(|((job, group), rank)| (JobId(job), group, rank));
+    let wanted = Inspection { watch: true, output_of };
+    let (overview, silent) = dashboard.inspector.overview(&wanted).await.map_err(unreachable)?;
+    dashboard.failed_jobs.note(&overview);
     let json::Status { nodes, jobs } = json::status(overview);
     Ok(Json(serde_json::json!({"now": timeline::now(), "silent": silent, "nodes": nodes, "jobs": jobs})))
+}
+
+/// It has a route of its own, since it answers when the head is gone.
+async fn failed(State(dashboard): State<Arc<Dashboard>>) -> impl IntoResponse {
+    Json(dashboard.failed_jobs.list().into_iter().map(json::failed_job).collect::<Vec<_>>())
 }
 
 async fn measures(
     State(dashboard): State<Arc<Dashboard>>,
 ) -> Result<impl IntoResponse, (StatusCode, String)> {
-    let (overview, _) = dashboard.heads.overview(false).await.map_err(unreachable)?;
-    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], metrics::text(&overview)))
+    let (overview, _) = dashboard.inspector.overview(&Inspection::default()).await.map_err(unreachable)?;
+    let text = metrics::text(&overview, &dashboard.failed_jobs.list());
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 
 async fn serve(Options { heads, listen }: Options) -> Result<i32, Error> {
-    let dashboard = Arc::new(Dashboard { heads, key: blake3::hash(token::secret()?.as_bytes()) });
-    let file = |kind: &'static str, text: &'static str| {
-        get(move || std::future::ready(([(CONTENT_TYPE, kind)], text)))
+    let key = blake3::hash(token::secret()?.as_bytes());
+    let failed_jobs = Arc::<FailedJobs>::default();
+    let _following = match heads.head.clone() {
+        Some(head) => Task::spawn(failed_jobs.clone().follow_remote_head(head, token::load()?)),
+        None => Task::spawn(failed_jobs.clone().follow_local_heads()),
     };
-    let routes = Router::new()
-        .route("/", file("text/html; charset=utf-8", include_str!("page.html")))
-        .route("/page.css", file("text/css; charset=utf-8", include_str!("page.css")))
-        .route("/page.js", file("text/javascript; charset=utf-8", include_str!("page.js")))
+    let dashboard = Arc::new(Dashboard { inspector: Inspector::new(heads), failed_jobs, key });
+    let mut routes = Router::new();
+    for (route, kind, text) in PAGE {
+        routes = routes.route(route, get(move || std::future::ready(([(CONTENT_TYPE, kind)], text))));
+    }
+    let routes = routes
         .route("/status.json", get(status))
+        .route("/failed.json", get(failed))
         .route("/metrics", get(measures))
         .layer(axum::middleware::from_fn_with_state(dashboard.clone(), guard))
         .with_state(dashboard);

@@ -164,6 +164,11 @@ fn python() -> OsString {
 }
 
 impl Options {
+    pub(super) fn script_name(&self) -> String {
+        let script = &self.script[0];
+        std::path::Path::new(script).file_name().unwrap_or(script).to_string_lossy().into_owned()
+    }
+
     pub(super) fn script(&self, inventory: &Inventory) -> Result<Script, String> {
         // What clap does not know ends up in the script's place.
         if let Some(flag) = self.script[0]

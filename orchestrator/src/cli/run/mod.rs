@@ -79,8 +79,8 @@ async fn supervise(
 ) -> Result<i32, Error> {
     // A script hears of a signal itself, and saves within `shutdown_grace`.
     let settings = Settings { preemption_grace: None, ..settings };
-    let starting =
-        Job::start(config, settings, mode, Console::start(own_entry()?).map_err(system)?, exit::register);
+    let console = Console::start(own_entry()?).map_err(system)?;
+    let starting = Job::start(options.script_name(), config, settings, mode, console, exit::register);
     let job = tokio::select! {
         job = starting => job?,
         number = signals.next() => return Ok(128 + number),
@@ -139,7 +139,7 @@ async fn drive(
         local_node => local::set_job_node(local_node?),
     }
     let status = supervise(options, config, settings, mode, signals).await;
-    local::finish_job(*status.as_ref().unwrap_or(&1)).await;
+    exit::finish(*status.as_ref().unwrap_or(&1)).await;
     status.map(Some)
 }
 

@@ -205,13 +205,15 @@ impl Session {
             && let Some(handle) = self.asked.pop()
         {
             let job = self.job.upgrade().ok_or_else(|| error(ErrorKind::Stopped, "the job has ended"));
-            let described = job.and_then(|job| Spawn::find(&job, &handle)).map(|spawn| {
-                let description = Box::new(spawn.describe());
-                self.spawns.insert(handle.object, spawn);
-                description
-            });
-            let described = described.map_err(|error| Box::new(error.into()));
-            self.channel.send(FromGateway::Described(handle.object, described), Payload::default());
+            let answer = match job.and_then(|job| Spawn::find(&job, &handle)) {
+                Ok(spawn) => {
+                    let description = Box::new(spawn.describe());
+                    self.spawns.insert(handle.object, spawn);
+                    FromGateway::Described(handle.object, description)
+                }
+                Err(error) => FromGateway::NotDescribed(handle.object, Box::new(error.into())),
+            };
+            self.channel.send(answer, Payload::default());
         }
     }
 

@@ -98,6 +98,13 @@ async fn observe(group: &GroupLaunch, node: &NodeLaunch, watch: bool) -> Vec<Obs
     join_all(observations).await
 }
 
+pub(crate) async fn last_output(launch: &GroupLaunch, rank: usize) -> Option<Vec<String>> {
+    match timeout(ANSWER_TIMEOUT, launch.ask(rank, Ask::LastOutput(rank))).await {
+        Ok(Some(Answer::LastOutput { lines, .. })) => Some(lines),
+        _ => None,
+    }
+}
+
 /// Of the ranks that answer soon.
 pub(crate) async fn activities(launch: &GroupLaunch) -> Vec<(usize, Activity)> {
     let mut answers = Vec::new();
@@ -137,6 +144,7 @@ pub(crate) async fn inspect(
             call: None,
             awaited: backlog.behind_by.map(|time| time.as_secs_f64()),
             recent: Vec::new(),
+            output: None,
         });
     }
     let Some(launch) = launch else { return views };

@@ -11,5 +11,5 @@ mod script;
 mod worker_messages;
 
 pub(super) use self::actor::{CurrentLaunch, Supervisor};
-pub(super) use self::inspect::{activities, inspect};
+pub(super) use self::inspect::{activities, inspect, last_output};
 pub(crate) use self::script::{ScriptEnd, ScriptRunner};

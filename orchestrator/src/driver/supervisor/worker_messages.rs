@@ -99,6 +99,7 @@ impl WorkerMessages {
                     launch.agent.tell(launch.id, rank, ToWorker::Abort(sequence, blame));
                 }
             }
+            FromWorker::Metrics(new) => services.note_metrics(name, rank, new),
             // Whoever started the rank has taken it.
             FromWorker::Signalled(_) => {}
             FromWorker::Activity(activity) => {

@@ -115,3 +115,9 @@ class Plain:
 
     def many(self):
         yield 1
+
+
+class Caller:
+    def use_rust(self, native, numbers):
+        assert native.fetch(numbers=native.keep()) == [[0.0] * 3, [1.0] * 3]
+        return native.total(numbers)

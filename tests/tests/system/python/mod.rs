@@ -1,5 +1,6 @@
 //! Python workers of a Rust driver.
 
+mod handles;
 mod workers;
 
 use futures::StreamExt;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use futures::TryStreamExt;
 use rankwise::{Buffer, Context, Error, ReduceOp, Remote, Split, Stream, worker};
 use serde::{Deserialize, Serialize};
 
@@ -165,6 +166,17 @@ impl Native {
         Remote::new(vec![ctx.rank() as f32; 3])
     }
 
+    #[function(dispatch = "slice", collect = "sum")]
+    fn total(numbers: Buffer<f32>) -> f32 {
+        numbers.iter().sum()
+    }
+
+    #[function(execute = "first")]
+    async fn use_python(subject: SubjectGroup) -> Result<(Vec<usize>, String), Error> {
+        let lengths = subject.lengths(vec!["a".into(), "bb".into(), "ccc".into()], Vec::new()).await?;
+        Ok((lengths, subject.spell("word".into()).await?.try_collect().await?))
+    }
+
     #[function(collect = "flatten")]
     fn keep_prompts() -> Remote<Prompts> {
         Remote::new(Prompts { ids: vec![1, 2], stop: vec!["end".into()] })
@@ -184,6 +196,12 @@ impl Native {
         comm.broadcast_value(&mut told, 2)?;
         Ok((numbers, points, told))
     }
+}
+
+#[worker(group = "python", python = "declared.Caller")]
+pub trait Caller {
+    #[function(execute = "first")]
+    fn use_rust(&self, native: NativeGroup, numbers: Buffer<f32>) -> f32;
 }
 
 #[worker(group = "python", python = "no_such.module.Plain")]

@@ -81,7 +81,7 @@ pub struct LaunchSpec {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Vitals {
     pub pid: u32,
-    /// Resident, in bytes.
+    /// Resident, in bytes, with that of the processes that it has started.
     pub memory: u64,
     pub is_frozen: bool,
     pub is_script: bool,

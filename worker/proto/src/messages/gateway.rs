@@ -131,7 +131,9 @@ pub enum ToGateway {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromGateway {
-    Described(ObjectId, Result<Box<Description>, Box<Report>>),
+    Described(ObjectId, Box<Description>),
+    /// Answers it for a spawn that is gone.
+    NotDescribed(ObjectId, Box<Report>),
     /// Every description's sizes are out of date.
     Resizing,
     /// The gateway holds what this call's arguments refer to.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::status::{JobDetail, Overview};
+use super::status::{Inspection, JobDetail, Overview};
 use crate::address::LocalName;
 use crate::error::Report;
 use crate::ids::{JobId, NodeId, RequestId};
@@ -24,8 +24,17 @@ pub enum Opening {
     Find(String),
     /// The head joins this connection to one from the driver that has published this name, or closes it.
     Attach(String),
-    /// That driver's connection, for [`FromHead::Attaching`].
+    /// Asks for the names of the nodes. The head answers with a `Vec<String>`.
+    Nodes,
+    /// The head joins this connection to one from the node of this name, or closes it. A
+    /// [`LogRequest`](super::logs::LogRequest) follows.
+    Logs(String),
+    /// The second connection, for [`FromHead::Attaching`] or [`FromHead::LogsWanted`].
     Accept(RequestId),
+    /// It becomes a link on which the head sends each [`JobEvent`](super::status::JobEvent).
+    Follow,
+    /// It becomes a link on which a driver sends its [`FailedJob`](super::status::FailedJob).
+    Failed,
 }
 
 /// A node's place in one job on many machines.
@@ -107,10 +116,9 @@ pub enum ToHead {
     Release(String),
     /// A driver claims a name on this head.
     Publish(RequestId, String),
-    Describe {
-        /// Whether ranks should keep their recent spans.
-        watch: bool,
-    },
+    Describe(Inspection),
+    /// The driver is ending its job in order.
+    ShuttingDown,
     Inspected(RequestId, JobDetail),
     /// A driver asks whether the head is still there.
     Confirm(RequestId),
@@ -147,8 +155,7 @@ pub enum FromHead {
     Signalled(i32),
     Overview(Overview),
     /// Asks a driver about its job.
-    Inspect {
-        request_id: RequestId,
-        watch: bool,
-    },
+    Inspect(RequestId, Inspection),
+    /// A command waits to read this node's logs.
+    LogsWanted(RequestId),
 }

@@ -7,6 +7,8 @@ pub mod directory;
 pub mod gateway;
 pub mod head;
 pub mod link;
+pub mod logs;
+pub mod metric;
 pub mod peer;
 pub mod relay;
 pub mod span;

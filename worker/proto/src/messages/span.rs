@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// What a span is of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SpanKind {
     /// A function, a constructor or a drop.
@@ -14,6 +14,8 @@ pub enum SpanKind {
     Collective,
     /// A `tracing` span of the user's.
     User,
+    /// A metric took this value. It has no length.
+    Metric(f64),
 }
 
 /// A stretch of time.

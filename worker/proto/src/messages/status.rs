@@ -4,8 +4,29 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::metric::MetricView;
 use super::span::Span;
+use crate::ids::JobId;
 use crate::resources::{Device, Labels, Usage};
+
+/// What is wanted of a job, beyond what `rankwise status` shows.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Inspection {
+    /// Whether ranks are to keep their recent spans, and metrics come with their history.
+    pub watch: bool,
+    /// The rank whose latest output is wanted, by its job, its group and its number.
+    pub output_of: Option<(JobId, String, usize)>,
+}
+
+/// Tells a run from all others.
+pub fn job_name(title: &str, pid: u32, machine: &str) -> String {
+    format!("{title} (pid {pid} on {machine})")
+}
+
+/// The part of a job's name that is the same in every run.
+pub fn title_of(job_name: &str) -> &str {
+    job_name.rsplit_once(" (pid ").map_or(job_name, |(title, _)| title)
+}
 
 /// What a driver tells of its job.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -15,6 +36,7 @@ pub struct JobDetail {
     pub failures: Vec<FailureView>,
     /// The names that other programs can attach to.
     pub published: Vec<String>,
+    pub metrics: Vec<MetricView>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,7 +94,7 @@ pub struct RankView {
     pub pid: Option<u32>,
     pub state: RankState,
     pub restarts: usize,
-    /// Resident, in bytes.
+    /// Resident, in bytes, with that of the processes that it has started.
     pub memory: Option<u64>,
     /// The calls that it has, or that are queued for it.
     pub queue: usize,
@@ -85,6 +107,8 @@ pub struct RankView {
     pub awaited: Option<f64>,
     /// Only for a watcher.
     pub recent: Vec<Span>,
+    /// Its last lines, if they were asked for and its node has answered.
+    pub output: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -92,16 +116,42 @@ pub struct FailureView {
     /// In microseconds since 1970.
     pub time: u64,
     pub report: String,
+    /// The group and the rank, if it is the loss of a process.
+    pub lost: Option<(String, usize)>,
+}
+
+/// A job that has ended by a failure.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FailedJob {
+    pub id: JobId,
+    pub name: String,
+    /// In microseconds since 1970.
+    pub time: u64,
+    /// Like "its driver exited with status 1".
+    pub cause: String,
+    /// The latest, oldest first.
+    pub failures: Vec<FailureView>,
+    pub metrics: Vec<MetricView>,
+}
+
+/// What a dashboard hears at once, since a job that has ended cannot be asked.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum JobEvent {
+    /// With its name.
+    Opened(JobId, String),
+    /// Its driver is shutting it down. [`Self::Failed`] may follow.
+    Closed(JobId),
+    Failed(FailedJob),
 }
 
 /// What `rankwise status` shows.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Overview {
     pub nodes: Vec<NodeView>,
     pub jobs: Vec<JobView>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NodeView {
     pub name: String,
     pub address: Option<IpAddr>,
@@ -115,7 +165,7 @@ pub struct NodeView {
     pub free_memory: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DeviceView {
     pub kind: Device,
     pub id: String,
@@ -128,23 +178,29 @@ pub struct DeviceView {
     pub unwatched: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobView {
+    pub id: JobId,
     pub name: String,
     /// Whether its driver is gone, and its processes are being ended.
     pub ending: bool,
     pub groups: Vec<GroupView>,
     /// What it waits for, oldest request first.
     pub waiting: Vec<String>,
-    /// Empty if its driver did not answer.
-    pub ranks: Vec<RankView>,
-    pub failures: Vec<FailureView>,
-    pub published: Vec<String>,
+    /// Absent if its driver is gone, or did not answer.
+    pub detail: Option<JobDetail>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GroupView {
     pub name: String,
     pub ranks: usize,
     pub nodes: Vec<String>,
+}
+
+impl JobView {
+    /// Whether its driver is there, and did not answer.
+    pub fn is_unresponsive(&self) -> bool {
+        self.detail.is_none() && !self.ending
+    }
 }

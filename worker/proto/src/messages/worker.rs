@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::directory::Found;
+use super::metric::Summary;
 use super::peer::{Blame, Sequence};
 use super::span::Span;
 use crate::address::PeerAddress;
@@ -169,4 +170,6 @@ pub enum FromWorker {
     Signalled(i32),
     /// Answers [`ToWorker::Inspect`].
     Activity(Activity),
+    /// What it has recorded under each name since it last said.
+    Metrics(Vec<(String, Summary)>),
 }

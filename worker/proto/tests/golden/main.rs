@@ -12,7 +12,7 @@ use rankwise_proto::encoding::{decode_message, encode_message};
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::exit_cause::ExitCause;
 use rankwise_proto::messages::{
-    agent, call, collective, directory, gateway, head, link, peer, relay, span, status, tally, worker,
+    agent, call, collective, directory, gateway, head, link, logs, peer, relay, span, status, tally, worker,
 };
 use rankwise_proto::program::EntryPoint;
 use rankwise_proto::resources::{Device, Hardware, Ranks, Strategy};
@@ -130,10 +130,13 @@ const TYPES: &[fn(&mut Tracer) -> Vec<String>] = &[
     samples::<agent::FromAgent>,
     samples::<gateway::Layout>,
     samples::<gateway::CallEvent>,
-    samples::<Result<Box<gateway::Description>, Box<Report>>>,
     samples::<gateway::ToGateway>,
     samples::<gateway::FromGateway>,
     samples::<gateway::Welcome>,
+    samples::<status::JobEvent>,
+    samples::<logs::LogQuery>,
+    samples::<logs::LogRequest>,
+    samples::<logs::LogReply>,
     samples::<head::Opening>,
     samples::<head::Want>,
     samples::<Result<head::Grant, Box<Report>>>,

@@ -12,7 +12,7 @@ mod tls;
 pub use self::connection::{Connection, HANDSHAKE_TIMEOUT, keep_trying};
 pub use self::error::NetError;
 pub use self::listener::Listener;
-pub use self::local::local_names;
+pub use self::local::{listening_process, local_names};
 pub(crate) use self::stream::Stream;
 pub use self::stream::{read_message, write_message};
 

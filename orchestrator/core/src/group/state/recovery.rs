@@ -187,7 +187,7 @@ impl<P: Clone + Default> GroupState<P> {
         let cause =
             self.note_restart_of(&format!("its replica, {},", list_of("rank", ranks.iter().copied())), cause);
         self.warn(&cause);
-        self.actions.push_back(ProcessAction::RecordFailure(cause.clone()));
+        self.record_failure(&cause);
         let mut grace = self.settings.shutdown_grace;
         if mode == StopMode::Abandon {
             self.announce_loss(Some(replica), &cause);
@@ -199,12 +199,20 @@ impl<P: Clone + Default> GroupState<P> {
         self.loss(&cause).of_replica(now, &ranks);
     }
 
+    /// With the function of the oldest call that the lost rank had. Call it before the calls are failed.
+    fn record_failure(&mut self, cause: &Report) {
+        let mut calls = self.table.admission.in_flight().into_iter().map(|key| self.table.get(key));
+        let oldest = calls.find(|call| call.silent_ranks().any(|rank| Some(rank) == cause.rank));
+        let function = cause.function.clone().or(oldest.map(|call| call.submission.function.to_string()));
+        self.actions.push_back(ProcessAction::RecordFailure(Report { function, ..cause.clone() }));
+    }
+
     /// Tells of a loss of the whole group, and gives its cause as callers are to have it.
     fn record_loss(&mut self, mut cause: Report, restart: Option<Duration>) -> Report {
         if restart.is_some() {
             cause = self.note_restart_of("the group", cause);
         }
-        self.actions.push_back(ProcessAction::RecordFailure(cause.clone()));
+        self.record_failure(&cause);
         // A caller that waits will tell of it, and once is enough.
         if restart.is_some() || !self.table.has_callers() {
             self.warn(&cause);

@@ -1,0 +1,82 @@
+// The cards of running and failed jobs.
+
+import { element, keyed, withAttributes } from "./dom.js";
+import { plots } from "./plots.js";
+import { timeline } from "./timeline.js";
+import { clock, count, duration, figure, plain, size, waitingFor } from "./words.js";
+
+const STATES = ["idle", "running", "waiting", "straggling", "unresponsive", "starting", "stopped"];
+
+function output(lines) {
+  if (!lines?.length) return element("p", "faint", lines ? "It has printed nothing." : "Its output is not known yet.");
+  return element("pre", "output", lines.map(plain).map((line) => keyed(line, element("div", "", line))));
+}
+
+function details(rank, metrics) {
+  const { function: running, collective, call } = rank;
+  const waits = [collective, call].filter(Boolean).map((wait) => `${waitingFor(wait, ` of ${wait.group}`)}, for ${duration(wait.seconds)}`);
+  const facts = [
+    ["Node", [rank.node, ...rank.devices].join(", ")],
+    ["Process", rank.pid && `pid ${rank.pid}`],
+    ["Memory", rank.memory && `${size(rank.memory)}, with its children`],
+    ["Restarts", String(rank.restarts)],
+    ["Calls", `${rank.queue} running or queued`],
+    ["Function", running && `${running.name}, for ${duration(running.seconds)}`],
+    ["Waits", waits.join("; ")],
+  ];
+  const own = metrics.filter(({ group, latest }) => group === rank.group && rank.rank in latest).map(({ name, latest }) => [name, figure(latest[rank.rank])]);
+  const list = (pairs) => element("dl", "", pairs.filter(([, value]) => value).map(([name, value]) => keyed(name, element("div", "", element("dt", "", name), element("dd", "", value)))));
+  const heading = element("h4", "", `Rank ${rank.rank} of ${rank.group} `, element("span", `chip ${rank.state}`, rank.state));
+  const close = withAttributes(element("button", "action", "Close"), { "data-close": "", tabindex: -1 });
+  return element("div", "details", close, heading, list(facts), own.length > 0 && list(own), element("h3", "", "Latest output"), output(rank.output));
+}
+
+function grid(job, group, ranks, chosen) {
+  const open = chosen?.job === job.id && chosen.group === group && ranks.find((rank) => rank.rank === chosen.rank);
+  const cell = (rank) => {
+    const restarts = rank.restarts > 0 && element("sup", "restarts", `↻${rank.restarts}`);
+    const label = `Rank ${rank.rank}: ${rank.state}${restarts ? `, ${count(rank.restarts, "restart")}` : ""}`;
+    const attributes = { title: label, "aria-label": label, "aria-expanded": rank === open, "data-rank": JSON.stringify({ job: job.id, group, rank: rank.rank }) };
+    return keyed(rank.rank, withAttributes(element("button", `cell ${rank.state}`, String(rank.rank), restarts), attributes));
+  };
+  return keyed(`group ${group}`, element("div", "ranks", element("h3", "", group), element("div", "grid", ranks.map(cell)), open && details(open, job.metrics)));
+}
+
+function failureList(failures) {
+  const entry = ({ time, report }) => keyed(time, element("pre", "failure", `${clock(time)}  ${plain(report)}`));
+  return failures.length > 0 && element("div", "failures", element("h3", "", "Failures, latest first"), failures.toReversed().map(entry));
+}
+
+export function jobCard(job, now, chosen) {
+  const holdings = job.groups.map(({ name, ranks }) => `${name} (${count(ranks, "rank")})`).join(", ");
+  const silence = `Its driver does not answer. It may be suspended, as by Ctrl-Z or a debugger.${holdings && ` It still holds ${holdings}.`}`;
+  const card = element(
+    "section",
+    "job",
+    element("h2", "", job.ending ? `${job.name}, ending` : job.name),
+    job.unresponsive && element("p", "notice unresponsive", silence),
+    job.waiting.map((why) => element("p", "alert waiting", `Waiting for ${why}`)),
+    job.published.length > 0 && element("p", "faint", `Published: ${job.published.join(", ")}`),
+    [...Map.groupBy(job.ranks, (rank) => rank.group)].map(([group, ranks]) => grid(job, group, ranks, chosen)),
+    job.ranks.length > 0 && element("p", "legend", STATES.map((state) => element("span", `chip ${state}`, state))),
+    plots(job),
+    timeline(job, now),
+    failureList(job.failures),
+  );
+  return keyed(job.id, card);
+}
+
+export function failedCard(job) {
+  const dismiss = withAttributes(element("button", "action", "Dismiss"), { "data-dismiss": job.id });
+  const cause = element("p", "notice failed", `Failed at ${clock(job.time)}: ${job.cause}.`);
+  return keyed(job.id, element("section", "job ended", dismiss, element("h2", "", job.name), cause, plots(job), failureList(job.failures)));
+}
+
+export function noJob() {
+  const way = (words, command) => element("li", "", words, element("code", "", command));
+  const ways = [
+    way("Start any Rankwise program on this machine, or run a script: ", "rankwise run --nproc-per-node 2 train.py"),
+    way("For a standing cluster, or a job whose node 0 is elsewhere: ", "rankwise dashboard --head HOST:PORT"),
+  ];
+  return element("section", "empty", element("h2", "", "No job is running."), element("ul", "", ways));
+}
