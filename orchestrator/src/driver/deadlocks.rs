@@ -43,24 +43,23 @@ fn suspects(groups: &[Arc<DeviceGroup>], earlier: &mut BTreeSet<ClientCall>) -> 
 
 type Inspected = Vec<(Arc<DeviceGroup>, Vec<(usize, Activity)>)>;
 
-/// Asks the ranks of `next`, and of every group that those wait for in a collective.
-async fn inspect(groups: &[Arc<DeviceGroup>], mut next: Vec<Arc<DeviceGroup>>) -> Inspected {
-    let mut inspected = Inspected::new();
-    while !next.is_empty() {
-        let activities = join_all(next.iter().map(|group| group.activities())).await;
+/// Asks the ranks of `asked`, and of every group that those wait for in a collective.
+///
+/// All are asked again when a group is added. Answers that lie far apart could show a circle that never was.
+async fn inspect(groups: &[Arc<DeviceGroup>], mut asked: Vec<Arc<DeviceGroup>>) -> Inspected {
+    loop {
+        let activities = join_all(asked.iter().map(|group| group.activities())).await;
         let waits = activities.iter().flatten().filter_map(|(_, activity)| activity.wait.as_ref());
-        let awaited = BTreeSet::from_iter(waits.map(|wait| wait.peer.0.clone()));
-        inspected.extend(next.into_iter().zip(activities));
-        let is_new =
-            |group: &&Arc<DeviceGroup>| inspected.iter().all(|(known, _)| !Arc::ptr_eq(known, group));
-        next = groups
-            .iter()
-            .filter(|group| awaited.contains(group.spec.name()))
-            .filter(is_new)
-            .cloned()
-            .collect();
+        let awaited = BTreeSet::from_iter(waits.map(|wait| &*wait.peer.0));
+        let is_new = |group: &&Arc<DeviceGroup>| {
+            awaited.contains(group.spec.name()) && asked.iter().all(|known| !Arc::ptr_eq(known, group))
+        };
+        let new: Vec<_> = groups.iter().filter(is_new).cloned().collect();
+        if new.is_empty() {
+            return asked.into_iter().zip(activities).collect();
+        }
+        asked.extend(new);
     }
-    inspected
 }
 
 fn break_circles(groups: &[Arc<DeviceGroup>], inspected: Inspected) {

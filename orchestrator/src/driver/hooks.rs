@@ -71,19 +71,24 @@ impl Hooks {
         Arc::strong_count(&self.running) > 1
     }
 
-    /// Runs the objects' hooks in order, up to the first that fails.
-    pub fn run(&self, objects: &[ObjectId]) -> impl Future<Output = Result<(), String>> + Send + use<> {
+    /// Runs the objects' hooks in order, up to the first that fails. `on_ended` gets each object that is through.
+    pub fn run<F: Fn(ObjectId) + Send>(
+        &self,
+        objects: &[ObjectId],
+        on_ended: F,
+    ) -> impl Future<Output = Result<(), String>> + Send + use<F> {
         let all = self.by_object.lock();
-        let of_object = |&object: &ObjectId| {
-            all.get(&object).into_iter().flatten().map(move |hook| (object, hook.clone()))
-        };
-        let (hooks, running) = (Vec::from_iter(objects.iter().flat_map(of_object)), self.running.clone());
+        let with_hooks = |&object: &ObjectId| (object, all.get(&object).cloned().unwrap_or_default());
+        let (objects, running) = (Vec::from_iter(objects.iter().map(with_hooks)), self.running.clone());
         async move {
             let _running = running;
-            for (object, hook) in hooks {
-                let (run, ended) = oneshot::channel();
-                hook(HookRun { object, ended: run });
-                ended.await.map_err(|_| "it panicked, or its thread could not be started".to_owned())??;
+            for (object, hooks) in objects {
+                for hook in hooks {
+                    let (run, ended) = oneshot::channel();
+                    hook(HookRun { object, ended: run });
+                    ended.await.map_err(|_| "it panicked, or its thread could not be started".to_owned())??;
+                }
+                on_ended(object);
             }
             Ok(())
         }

@@ -10,8 +10,10 @@ pub enum Promise {
     AtMostOnce,
     /// A call that is said not to run has not run, and never does.
     NeverRan,
-    /// A loss is recorded, and is told before a later call relies on the state that it took.
+    /// A loss is recorded, and each caller is told before a later call of its own relies on the state that it took.
     LossIsTold,
+    /// A restart costs a caller no call that it makes after reading of it, and a client that came later none at all.
+    ToldOnce,
     /// An error for a loss names a rank that really was lost, and a stale event changes nothing.
     RealLoss,
     /// A rank gets back its objects, with its own part of the last snapshot that was kept, or of a resize's states.
@@ -44,6 +46,14 @@ pub enum Promise {
     Ends,
     /// A caller that sleeps is woken when its call changes.
     Woken,
+    /// A client's call ends with its client, and with its parent's caller: it leaves the queue, or its ranks are told.
+    Cancelled,
+    /// A stream that a client does not read holds up no call and no resize for more than some seconds.
+    Unharmed,
+    /// Calls that wait for each other in a circle get a verdict in bounded time.
+    TimelyVerdict,
+    /// A call that would have ended by itself gets none.
+    TrueVerdict,
 }
 
 /// `check!(Promise, condition, "what is wrong if it is false")`.

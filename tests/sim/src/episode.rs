@@ -8,6 +8,7 @@ use crate::driver::{Driver, World, schedule_program};
 use crate::event::{Event, UserEvent};
 use crate::faults::Faults;
 use crate::head::want_groups;
+use crate::outsiders::Outsiders;
 use crate::rivals::Rivals;
 use crate::scenario::{GROUP, JOB, Scenario, draw_demand};
 
@@ -22,6 +23,7 @@ struct Episode<'a> {
     world: World<'a>,
     driver: Driver,
     rivals: Rivals,
+    outsiders: Outsiders,
     faults: Faults,
     is_placed: bool,
 }
@@ -33,6 +35,7 @@ pub fn run_episode(mut cx: Context<'_>) {
     let mut episode = Episode {
         driver: Driver::new(&scenario),
         rivals: Rivals::schedule(&mut cx, scenario),
+        outsiders: Outsiders::default(),
         faults: Faults::draw(&mut cx),
         world: World::new(cx, scenario),
         is_placed: false,
@@ -92,12 +95,16 @@ impl Episode<'_> {
             Event::Replies(process) => self.driver.on_replies(world, process),
             Event::Supervisor(event) => self.driver.on_supervisor(world, event),
             Event::User(event) => self.driver.on_user(world, event),
+            Event::Gateway(client, message) => self.driver.on_client(world, client, message),
+            Event::Watch(event) => self.driver.on_watch(world, event),
+            Event::Outsider(index, event) => self.outsiders.handle(&mut world.cx, index, event),
             Event::Head(event) => world.head.handle(&mut world.cx, event),
             Event::Rival(job, event) => self.rivals.handle(&mut world.cx, &mut world.head, job, event),
             Event::Answer(JOB, answer) => {
                 if !std::mem::replace(&mut self.is_placed, true) {
                     check!(Devices, answer.is_ok(), "the first job does not get idle nodes: {answer:?}");
                     schedule_program(&mut world.cx, &world.scenario);
+                    self.outsiders = Outsiders::schedule(&mut world.cx, &world.scenario);
                     self.faults.schedule(&mut world.cx, &world.scenario);
                 }
                 self.driver.on_answer(world, answer);

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use rankwise_proto::error::Report;
-use rankwise_proto::ids::{CallId, JobId, NodeId, ObjectId};
-use rankwise_proto::messages::worker::StopMode;
+use rankwise_proto::ids::{self, CallId, ClientId, JobId, NodeId, ObjectId};
+use rankwise_proto::messages::worker::{Activity, StopMode};
 use rankwise_proto::resources::Placed;
 
-use crate::wire::{CallNumber, ProcessNumber, ToRank};
+use crate::wire::{Answer, CallNumber, ProcessNumber, ToGateway, ToRank};
 
 /// Counts the starts that the group has asked for.
 pub type StartNumber = usize;
@@ -19,6 +19,10 @@ pub enum Event {
     Replies(ProcessNumber),
     Supervisor(SupervisorEvent),
     User(UserEvent),
+    Gateway(ClientId, ToGateway),
+    Watch(WatchEvent),
+    /// By its place among the outside programs.
+    Outsider(usize, OutsiderEvent),
     Head(HeadEvent),
     Rival(JobId, RivalEvent),
     /// The head has answered a job.
@@ -34,6 +38,10 @@ pub enum Event {
 #[derive(Debug)]
 pub enum ProcessEvent {
     Arrive(ToRank),
+    /// From the gateway.
+    Answer(ids::CallNumber, Answer),
+    /// The driver asks what it waits for, in this round.
+    Inspect(u64),
     /// One call may be able to go on.
     Step(CallId),
     /// Any call may be able to go on, or to begin.
@@ -136,4 +144,23 @@ pub enum RivalEvent {
     Move,
     Release,
     Close,
+}
+
+/// A step of the search for circles.
+#[derive(Debug)]
+pub enum WatchEvent {
+    Ask,
+    Activity { round: u64, process: ProcessNumber, activity: Box<Activity> },
+    Search,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum OutsiderEvent {
+    Call,
+    Answer(ids::CallNumber, Answer),
+    Read(ids::CallNumber),
+    Drop(ids::CallNumber),
+    /// It reads nothing for a while.
+    Stall,
+    End,
 }

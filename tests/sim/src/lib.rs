@@ -9,12 +9,13 @@
 //! | `wire`, `event`, `context` | What can happen, and the clock, the random numbers and the trace |
 //! | `scenario`, `functions`, `states` | The shape of an episode, the worker's functions, and its snapshots |
 //! | `records` | What really happened, against which the core's words are checked |
-//! | `cluster` | Nodes, agents and ranks |
+//! | `client`, `cluster`, `outsiders` | One end of a connection to the gateway; nodes, agents and ranks; attached programs |
 //! | `head`, `rivals` | The real ledger, and the other jobs |
-//! | `driver` | What surrounds the real group: the program, its callers and hooks, connections and the supervisor |
+//! | `driver` | What surrounds the real group: the program, its callers and hooks, connections, the gateway, the search for circles and the supervisor |
 //! | `faults`, `episode`, `run` | What goes wrong, one episode, and many |
 
 mod check;
+mod client;
 mod cluster;
 mod context;
 mod driver;
@@ -23,6 +24,7 @@ mod event;
 mod faults;
 mod functions;
 mod head;
+mod outsiders;
 mod records;
 mod rivals;
 mod run;

@@ -45,6 +45,11 @@ pub struct Scenario {
     /// Whether it makes checkpoints, goes back to them, and restarts the group.
     pub goes_back: bool,
     pub has_hooks: bool,
+    /// Whether ranks and outside programs make calls.
+    pub has_clients: bool,
+    /// Whether most calls are concurrent or go to one rank, and make further ones. Otherwise a rank's call is mostly
+    /// behind its own caller, and long chains and circles seldom form.
+    pub nests_deeply: bool,
     /// What most of its workers have.
     pub state_layout: StateLayout,
     /// For how long the user's program makes calls.
@@ -57,7 +62,9 @@ impl Scenario {
         let is_elastic = cx.one_in(5);
         let last = if is_elastic { Layout::DpFirst } else { Layout::DpLast };
         let layout = cx.pick(&[Layout::NoMesh, Layout::NoMesh, Layout::DpFirst, last]);
-        let dp = cx.pick(&[1, 2, 2, 3]);
+        let has_clients = cx.one_in(4);
+        let nests_deeply = has_clients && cx.one_in(2);
+        let dp = cx.pick(if nests_deeply { &[2, 3, 3, 4] } else { &[1, 2, 2, 3] });
         let tp = if layout == Layout::NoMesh { 1 } else { cx.pick(&[1, 2, 2]) };
         let nodes = 1 + cx.below(4);
         let resizes = is_elastic || cx.one_in(3);
@@ -68,7 +75,9 @@ impl Scenario {
             max_message: if cx.one_in(8) { 3 } else { u64::MAX },
             resizes,
             goes_back: cx.one_in(2),
-            has_hooks: cx.one_in(2),
+            has_hooks: nests_deeply || cx.one_in(2),
+            has_clients,
+            nests_deeply,
             state_layout: if is_elastic {
                 StateLayout::Replicated
             } else {
@@ -77,7 +86,7 @@ impl Scenario {
             layout,
             dp,
             tp,
-            restarts_replicas: is_elastic || cx.one_in(2),
+            restarts_replicas: is_elastic || (nests_deeply && cx.one_in(2)) || cx.one_in(2),
             max_restarts: cx.pick(&[0, 1, 3, 8, 30, 30]),
             nodes,
             gpus_per_node: (room * tp).div_ceil(nodes) + cx.below(3),

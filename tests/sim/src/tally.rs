@@ -18,6 +18,10 @@ pub enum Section {
     Restart,
     /// Resizes, by how they ended.
     Resize,
+    /// Calls from ranks and outside programs, by who made them, how they were waited for and what became of them.
+    Client,
+    /// Circles of waiting calls, by what they led through and how they were judged.
+    Circle,
     /// Rare states that checks depend on, such as a full window.
     Reached,
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankwise_core::group::RankEvent;
-use rankwise_proto::ids::{CallId, ObjectId, RemoteId};
+use rankwise_proto::ids::{self, CallId, ClientId, ObjectId, RemoteId};
 use rankwise_proto::messages::call::Signal;
 
 /// Counts an episode's calls in the order in which they were made. Each chunk and each spawn is one.
@@ -13,6 +13,18 @@ pub type CallNumber = usize;
 
 /// Counts an episode's processes in the order in which they were started.
 pub type ProcessNumber = usize;
+
+/// Clients below this are the processes of their numbers.
+pub const FIRST_OUTSIDER: u64 = 1 << 20;
+
+pub fn client_of(process: ProcessNumber) -> ClientId {
+    ClientId(process as u64)
+}
+
+/// `None` for an outside program.
+pub fn process_of(client: ClientId) -> Option<ProcessNumber> {
+    (client.0 < FIRST_OUTSIDER).then_some(client.0 as usize)
+}
 
 /// A stretch of one snapshot's items. Unless it is sharded, each rank saves one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +85,31 @@ impl Payloads {
     }
 }
 
+/// How a function waits for the calls that it has made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Waiting {
+    Awaits,
+    /// So that no other function of its rank runs meanwhile.
+    Blocks,
+    GivesUpAfter(Duration),
+    Never,
+}
+
+/// The calls that a function makes to its own group.
+#[derive(Clone, Copy, Debug)]
+pub struct Nesting {
+    /// Theirs. It is 1 if no rank has made the function's own call.
+    pub depth: usize,
+    pub count: usize,
+    /// Each of its ranks makes them with a chance of one in so many.
+    pub one_in: usize,
+    /// Before which item of a stream. With 0, in the function itself.
+    pub item: u64,
+    pub waiting: Waiting,
+    /// Whether the function fails if one of them does.
+    pub passes_failure_on: bool,
+}
+
 /// What the user's code does with a call.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Behaviour {
@@ -90,6 +127,7 @@ pub struct Behaviour {
     pub item_size: u64,
     /// A stored value that its arguments refer to, and its result too.
     pub reference: Option<RemoteId>,
+    pub nesting: Option<Nesting>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,4 +178,37 @@ pub enum FromRank {
     /// Stands for a reference inside a result.
     Returned(RemoteId),
     Released(RemoteId),
+}
+
+/// The call in which a rank has made another.
+#[derive(Clone, Copy, Debug)]
+pub struct Parent {
+    pub id: CallId,
+    pub object: ObjectId,
+    pub work: Work,
+    /// See [`Nesting::depth`].
+    pub depth: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum ToGateway {
+    /// What it calls is drawn when it arrives.
+    Submit {
+        number: ids::CallNumber,
+        parent: Option<Parent>,
+        reads_from: Duration,
+    },
+    Close {
+        number: ids::CallNumber,
+        is_read: bool,
+    },
+    /// The connection has ended.
+    Gone,
+}
+
+/// How a client's call has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Done,
+    Failed,
 }

@@ -57,13 +57,29 @@ fn a_run_reaches_every_kind_of_fault_call_and_outcome() {
              balance, retry balance over, skip_empty, skip_empty over, snapshot, spawn, spawn refused, \
              spawn undone, stop, stream, stream first answers, stream over, traffic, with a timeout",
         ),
-        (Section::Outcome, "Collective, Method, Restarted, Stopped, Timeout, WorkerLost, abandoned, ok"),
+        (
+            Section::Outcome,
+            "Collective, Deadlock, Method, Restarted, Stopped, Timeout, WorkerLost, abandoned, ok",
+        ),
         (Section::Restart, "group, replica"),
         (
             Section::Resize,
             "adding failed, bound to ranks, interrupted, no devices, replicas added, replicas removed, \
              restarted, restarted on request meanwhile, rolled back, saving failed, sharded meanwhile, \
              state too large, without serving",
+        ),
+        (
+            Section::Client,
+            "awaited, awaited for a while, awaited with a blocked thread, from a constructor, from a hook's \
+             call, from a save or a restore, from outside, not awaited, one deep, refused for a cancelled \
+             parent, restart dropped unread, restart read, stopped reading, stream left unread, three deep, \
+             two deep, unread stream ended, withdrawn with its client, withdrawn with its parent",
+        ),
+        (
+            Section::Circle,
+            "broken, disturbed while its verdict was held back, seen in the ranks' states, stayed while its \
+             verdict was held back, through a blocked thread, through a collective, through a hook, through \
+             several callers, through the queue",
         ),
         (
             Section::Reached,

@@ -176,6 +176,11 @@ impl<P> PendingCall<P> {
         self.ranks(false)
     }
 
+    /// Its place in the group's order, by which a [`Circle`](crate::deadlock::Circle) names it.
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
     pub fn part_count(&self) -> usize {
         self.submission.parts.len()
     }
@@ -189,6 +194,15 @@ impl<P> PendingCall<P> {
     /// Whether its caller waits for an outcome that it does not have yet.
     pub fn is_awaited(&self) -> bool {
         matches!(self.caller, Caller::Waiting { .. })
+    }
+
+    /// Whether it has failed, or a rank has and the others are only given a moment to do so too.
+    pub(super) fn is_failing(&self) -> bool {
+        match self.caller {
+            Caller::Waiting { .. } => !self.replies.failures.is_empty() && !self.replies.lost_a_rank,
+            Caller::Completed(ref outcome, _) => outcome.is_err(),
+            Caller::Gone => false,
+        }
     }
 
     /// Whether it has failed for a loss, of which its caller does not know yet.

@@ -10,11 +10,12 @@
 //! | `stream`, `call` | One pending call |
 //! | `loads`, `overtaking`, `admission` | The queue, the calls in flight, and which call goes next |
 //! | `blame`, `table`, `stragglers`, `hangs` | All pending calls and their deadlines |
-//! | `waits` | Nothing: it says what each pending call waits for |
 //! | `snapshot`, `objects` | What each spawn needs to be built again |
 //! | `loss` | Nothing: it decides what a loss does to each call |
 //! | `restart`, `rebuilds`, `starts` | The budget of restarts, and how far each start of processes has come |
+//! | `hook_runs` | Which hooks each restarted rank has yet to wait for |
 //! | `resize` | How far a change of size has come |
+//! | `waits` | Nothing: it says what each pending call waits for |
 //! | `state` | The group's phase, and all of the above |
 
 mod admission;
@@ -23,6 +24,7 @@ mod call;
 #[cfg(test)]
 mod fixtures;
 mod hangs;
+mod hook_runs;
 mod io;
 mod loads;
 mod loans;

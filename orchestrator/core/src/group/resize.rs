@@ -10,11 +10,12 @@ use rankwise_proto::ids::ObjectId;
 use rankwise_proto::schema::Language;
 use rankwise_proto::state::StateLayout;
 
+use super::call::{self, PendingCall};
 use super::io::{GroupSettings, StartId};
 use super::objects::StatefulObject;
 use super::rebuilds::Rebuilds;
 use super::snapshot::Snapshot;
-use super::submission::CallKey;
+use super::submission::{CallKey, CallKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Way {
@@ -84,6 +85,16 @@ impl<P> Resize<P> {
 
     pub fn is_adding(&self, rank: usize) -> bool {
         self.way == Way::AddReplicas && rank >= self.from
+    }
+
+    /// Whether the call is in the way of taking the states. `last` is the last one before the switch.
+    pub fn waits_for(&self, call: &PendingCall<P>, last: u64) -> bool {
+        match call.stage {
+            _ if call.sequence > last => false,
+            call::Stage::Queued => self.way == Way::Restart || call.submission.world_size != self.to,
+            call::Stage::Sent(_) => self.way == Way::Restart || call.submission.kind == CallKind::Build,
+            call::Stage::Over => false,
+        }
     }
 
     /// Whether it is past the switch, and the rank is among those that go.

@@ -19,6 +19,7 @@ use super::admission::Gate;
 use super::blame;
 use super::call::PendingCall;
 use super::hangs::Hangs;
+use super::hook_runs::HookRuns;
 use super::io::{
     CallAction, GroupEvent, GroupSettings, ProcessAction, RankEvent, Reach, StartId, StopReason,
 };
@@ -81,6 +82,7 @@ pub struct GroupState<P> {
     table: CallTable<P>,
     objects: Objects<P>,
     starts: Starts<P>,
+    hook_runs: HookRuns,
     policy: RestartPolicy,
     stragglers: Stragglers,
     hangs: Hangs,
@@ -106,6 +108,7 @@ impl<P: Clone + Default> GroupState<P> {
             table: CallTable::new(&settings.name, settings.world_size),
             objects: Objects::new(),
             starts: Starts::new(),
+            hook_runs: HookRuns::default(),
             policy: RestartPolicy::new(settings.max_restarts),
             stragglers: Stragglers::new(settings.straggler_warning),
             hangs: Hangs::new(settings.hang_timeout),

@@ -276,15 +276,16 @@ impl Session {
     }
 
     fn cancel_children(&mut self, parent: CallId) {
-        let children =
-            self.calls.iter_mut().filter(|(_, call)| call.parent == Some(parent) && call.is_pending());
-        for (position, (&number, child)) in children.enumerate() {
-            if position == 0
-                && let Some((group, rank)) = self.caller.rank()
-                && let Some(wait) = child.callee.group().held_calls().remove(&ClientCall(self.id, number))
-            {
-                self.services.clients.note_cancelled_wait(group, rank, wait);
-            }
+        let mut children: Vec<_> =
+            self.calls.iter_mut().filter(|(_, call)| call.parent == Some(parent) && call.is_pending()).collect();
+        if let Some(&(&number, ref oldest)) = children.first()
+            && let Some((group, rank)) = self.caller.rank()
+            && let Some(wait) = oldest.callee.group().held_calls().remove(&ClientCall(self.id, number))
+        {
+            self.services.clients.note_cancelled_wait(group, rank, wait);
+        }
+        // Newest first, or the end of one would let the next go to its ranks.
+        while let Some((_, child)) = children.pop() {
             child.fail(cancelled_with_parent());
         }
     }

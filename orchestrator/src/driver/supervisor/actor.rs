@@ -201,8 +201,9 @@ impl Supervisor {
         start: StartId,
         objects: &[ObjectId],
     ) -> impl Future<Output = Option<GroupEvent>> + use<> {
-        let (services, name, running) =
-            (self.services.clone(), self.settings.name.clone(), self.hooks.run(objects));
+        let (services, name, group) = (self.services.clone(), self.settings.name.clone(), self.group.clone());
+        let on_ended = move |object| group.with_state(|state| state.on_hook_ended(start, object));
+        let running = self.hooks.run(objects, on_ended);
         async move {
             let words = |waited| {
                 format!(

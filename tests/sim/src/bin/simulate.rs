@@ -30,6 +30,8 @@ fn main() -> ExitCode {
             println!("faults by phase: {}", tally.list(Section::Phase));
             println!("calls by kind: {}", tally.list(Section::Call));
             println!("resizes: {}", tally.list(Section::Resize));
+            println!("clients' calls: {}", tally.list(Section::Client));
+            println!("circles: {}", tally.list(Section::Circle));
             println!("reached: {}", tally.list(Section::Reached));
             println!("ok: {tally}");
             ExitCode::SUCCESS

@@ -18,7 +18,11 @@ struct Progress {
 }
 
 pub(super) enum Verdict {
-    Waiting,
+    /// For this peer, among others.
+    Waiting {
+        process: ProcessNumber,
+        rank: usize,
+    },
     Passed,
     /// This rank has ended the call, or its process, without entering.
     Failed(usize),
@@ -60,7 +64,9 @@ impl Collectives {
                 if progress.has_left || has_ended {
                     return Verdict::Failed(rank);
                 }
-                verdict = Verdict::Waiting;
+                if matches!(verdict, Verdict::Passed) {
+                    verdict = Verdict::Waiting { process: peer, rank };
+                }
             }
         }
         verdict

@@ -3,18 +3,19 @@
 use std::time::Duration;
 
 use rankwise_core::node::ORPHAN_GRACE;
-use rankwise_proto::ids::{CallId, NodeId, ObjectId};
+use rankwise_proto::ids::{CallId, CallNumber, NodeId, ObjectId};
 use rankwise_proto::messages::worker::StopMode;
 
 use super::collectives::Collectives;
+use super::hindrance::Held;
 use super::process::{Node, Process};
 use super::rank::{Outside, Traps};
 use crate::check::check;
 use crate::context::{Context, millis};
-use crate::event::{Ending, Event, HeadEvent, ProcessEvent, SupervisorEvent};
+use crate::event::{Ending, Event, HeadEvent, ProcessEvent, SupervisorEvent, WatchEvent};
 use crate::records::History;
 use crate::tally::Section;
-use crate::wire::{FromRank, ProcessNumber, ToRank, Value, Work};
+use crate::wire::{Answer, FromRank, ProcessNumber, ToRank, Value, Work};
 
 /// The longest that an agent waits for a process's last output before it reports its end.
 const REPORT_LATENCY: Duration = millis(50);
@@ -107,10 +108,44 @@ impl Cluster {
 
     /// Goes through the agent, and so keeps no order with calls.
     pub fn stop(&mut self, cx: &mut Context<'_>, process: ProcessNumber, mode: StopMode, grace: Duration) {
+        self.tell(cx, process, ProcessEvent::Stop(mode, grace));
+    }
+
+    pub fn answer(
+        &mut self,
+        cx: &mut Context<'_>,
+        process: ProcessNumber,
+        number: CallNumber,
+        answer: Answer,
+    ) {
+        self.tell(cx, process, ProcessEvent::Answer(number, answer));
+    }
+
+    pub fn inspect(&mut self, cx: &mut Context<'_>, process: ProcessNumber, round: u64) {
+        self.tell(cx, process, ProcessEvent::Inspect(round));
+    }
+
+    fn tell(&mut self, cx: &mut Context<'_>, process: ProcessNumber, event: ProcessEvent) {
         if self.is_running(process) {
             let arrival = self.with_node(process).1.arrival(cx);
-            cx.at(arrival, Event::Process(process, ProcessEvent::Stop(mode, grace)));
+            cx.at(arrival, Event::Process(process, event));
         }
+    }
+
+    /// Whether it would answer a question at once.
+    pub fn is_responsive(&self, now: Duration, process: ProcessNumber) -> bool {
+        self.is_running(process)
+            && self.processes[process].frozen_since.is_none()
+            && !self.node_of(process).is_delayed(now)
+    }
+
+    /// How many calls all ranks have stopped waiting for, which the gateway may not know yet.
+    pub fn calls_given_up(&self) -> usize {
+        self.processes.iter().map(|process| process.rank.client.given_up).sum()
+    }
+
+    pub fn held_by(&self, process: ProcessNumber) -> Vec<Held> {
+        self.processes[process].rank.held(&self.collectives)
     }
 
     pub fn take_reply(&mut self, now: Duration, process: ProcessNumber) -> Option<FromRank> {
@@ -144,6 +179,8 @@ impl Cluster {
                 };
                 process.rank.receive(message);
             }
+            ProcessEvent::Answer(call, answer) => process.rank.client.on_answer(call, answer),
+            ProcessEvent::Inspect(round) => return self.report_activity(cx, number, round),
             ProcessEvent::Step(id) => only = Some(id),
             ProcessEvent::StepAll => {}
             ProcessEvent::Stop(mode, grace) => {
@@ -167,6 +204,17 @@ impl Cluster {
             }
         }
         self.step(cx, history, number, only);
+    }
+
+    fn report_activity(&mut self, cx: &mut Context<'_>, process: ProcessNumber, round: u64) {
+        if !self.is_running(process) || self.processes[process].frozen_since.is_some() {
+            return;
+        }
+        let activity = Box::new(self.processes[process].rank.activity(cx.now(), &self.collectives));
+        if activity.wait.is_some() || !activity.call_waits.is_empty() {
+            let arrival = self.with_node(process).1.arrival(cx);
+            cx.at(arrival, Event::Watch(WatchEvent::Activity { round, process, activity }));
+        }
     }
 
     fn step(
@@ -196,6 +244,8 @@ impl Cluster {
         }
         process.rank.on_process_ended();
         if node.is_reachable {
+            let hung_up = node.arrival(cx);
+            process.leave_gateway(cx, hung_up);
             let arrival = node.arrival(cx) + cx.delay(REPORT_LATENCY);
             cx.at(arrival, Event::Supervisor(SupervisorEvent::Ended(number, ending)));
         }
@@ -251,6 +301,8 @@ impl Cluster {
             if self.processes[number].lose_replies_in_transit(cx.now()) {
                 cx.count(Section::Reached, "replies lost with a node");
             }
+            let noticed = cx.now() + self.liveness;
+            self.processes[number].leave_gateway(cx, noticed);
             if is_cut {
                 cx.after(self.liveness, Event::Process(number, ProcessEvent::Orphaned));
             } else {

@@ -8,7 +8,7 @@ use rankwise_proto::ids::NodeId;
 use super::rank::Rank;
 use crate::context::{Context, millis};
 use crate::event::{Event, ProcessEvent};
-use crate::wire::{FromRank, ProcessNumber, ToRank};
+use crate::wire::{FromRank, ProcessNumber, ToGateway, ToRank, client_of};
 
 const NETWORK_LATENCY: Duration = millis(5);
 /// How long a reply may lie in a local lane before the driver looks.
@@ -33,6 +33,10 @@ impl Node {
         self.is_delay_counted = false;
     }
 
+    pub fn is_delayed(&self, now: Duration) -> bool {
+        now < self.delayed_until
+    }
+
     /// When a message to or from its agent arrives, if it leaves now.
     pub fn arrival(&mut self, cx: &mut Context<'_>) -> Duration {
         let usual = cx.now() + cx.delay(NETWORK_LATENCY);
@@ -54,6 +58,8 @@ pub(super) struct Process {
     /// Each with the time from which the driver can read it.
     replies: VecDeque<(Duration, FromRank)>,
     is_read: bool,
+    /// Of its latest message to the gateway, if it has ever called.
+    last_at_gateway: Option<Duration>,
 }
 
 impl Process {
@@ -67,6 +73,7 @@ impl Process {
             last_arrival: Duration::ZERO,
             replies: VecDeque::new(),
             is_read: true,
+            last_at_gateway: None,
         }
     }
 
@@ -78,6 +85,12 @@ impl Process {
 
     /// Sends off what the rank has written.
     pub fn flush(&mut self, cx: &mut Context<'_>, node: &mut Node) {
+        for message in self.rank.client.take_outbox() {
+            if node.is_reachable {
+                let arrival = node.arrival(cx);
+                self.tell_gateway(cx, arrival, message);
+            }
+        }
         let outbox = self.rank.take_outbox();
         if outbox.is_empty() || !node.is_reachable || !self.is_read {
             return;
@@ -87,6 +100,20 @@ impl Process {
         self.replies.extend(outbox.into_iter().map(|reply| (arrival, reply)));
         let read_at = arrival + cx.delay(READ_LATENCY);
         cx.at(read_at, Event::Replies(self.number));
+    }
+
+    /// That connection keeps no order with the lane.
+    fn tell_gateway(&mut self, cx: &mut Context<'_>, arrival: Duration, message: ToGateway) {
+        let arrival = arrival.max(self.last_at_gateway.unwrap_or_default());
+        self.last_at_gateway = Some(arrival);
+        cx.at(arrival, Event::Gateway(client_of(self.number), message));
+    }
+
+    /// The gateway notices at that time.
+    pub fn leave_gateway(&mut self, cx: &mut Context<'_>, time: Duration) {
+        if self.last_at_gateway.is_some() {
+            self.tell_gateway(cx, time, ToGateway::Gone);
+        }
     }
 
     pub fn take_reply(&mut self, now: Duration) -> Option<FromRank> {

@@ -6,16 +6,18 @@ use std::time::Duration;
 use rankwise_core::group::RankEvent;
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::failure::Failure;
-use rankwise_proto::ids::{CallId, ObjectId};
-use rankwise_proto::messages::worker::StopMode;
+use rankwise_proto::ids::{CallId, CallNumber, ClientCall, ObjectId};
+use rankwise_proto::messages::worker::{Activity, CallWait, StopMode};
 
-use super::collectives::Collectives;
+use super::collectives::{Collectives, Verdict};
+use super::hindrance::{Held, Hindrance, collective_wait};
 use super::task::{Host, Marks, Task, TaskEnd, stream_stopped};
+use crate::client::Client;
 use crate::context::Context;
 use crate::event::{Event, ProcessEvent};
 use crate::records::{History, Instance};
 use crate::tally::Section;
-use crate::wire::{FromRank, Payload, ProcessNumber, Request, ToRank, Value, Work};
+use crate::wire::{FromRank, Payload, ProcessNumber, Request, ToRank, Value, Work, client_of};
 
 /// The faults that wait for a call to strike in.
 #[derive(Default)]
@@ -43,6 +45,11 @@ pub(super) struct Rank {
     marks: BTreeMap<usize, Marks>,
     objects: BTreeMap<ObjectId, Instance>,
     outbox: Vec<FromRank>,
+    pub client: Client,
+    /// Its calls that no function waits for.
+    detached: Vec<CallNumber>,
+    /// The concurrent function that blocks the thread of all.
+    blocker: Option<CallId>,
     is_stopping: bool,
     /// No further call begins.
     is_closed: bool,
@@ -69,7 +76,10 @@ impl Rank {
 
     pub fn stop(&mut self, mode: StopMode) {
         self.is_stopping = true;
-        self.is_closed |= mode == StopMode::Abandon;
+        if mode == StopMode::Abandon {
+            self.is_closed = true;
+            self.client.hang_up();
+        }
     }
 
     pub fn has_failed_a_rebuild(&self) -> bool {
@@ -98,7 +108,7 @@ impl Rank {
 
     /// A closed lane ends concurrent calls where they are, and lets an exclusive one finish.
     pub fn is_ready_to_exit(&self) -> bool {
-        self.is_closed && !self.runs_exclusive_call()
+        self.is_closed && !self.runs_exclusive_call() && self.blocker.is_none()
     }
 
     pub fn on_process_ended(&mut self) {
@@ -111,7 +121,12 @@ impl Rank {
     }
 
     /// Advances one call, or all, and begins those that can begin.
-    pub fn step(&mut self, outside: &mut Outside<'_, '_>, only: Option<CallId>) {
+    pub fn step(&mut self, outside: &mut Outside<'_, '_>, mut only: Option<CallId>) {
+        self.end_detached(outside.cx);
+        if let Some(blocker) = self.blocker.take() {
+            self.advance(outside, blocker);
+            only = None;
+        }
         match only {
             Some(id) => self.advance(outside, id),
             None => {
@@ -120,12 +135,23 @@ impl Rank {
                 }
             }
         }
-        while !self.is_closed && !self.runs_exclusive_call() {
+        while !self.is_closed && !self.runs_exclusive_call() && self.blocker.is_none() {
             let is_idle = self.tasks.is_empty();
             let Some(request) = self.requests.pop_front_if(|next| next.is_concurrent || is_idle) else {
                 break;
             };
             self.begin(outside, request);
+        }
+    }
+
+    fn end_detached(&mut self, cx: &mut Context<'_>) {
+        let answered = self.detached.extract_if(.., |number| self.client.is_answered(*number));
+        for number in Vec::from_iter(answered) {
+            if cx.one_in(2) {
+                self.client.read(number);
+            } else {
+                self.client.close(number);
+            }
         }
     }
 
@@ -168,7 +194,7 @@ impl Rank {
     }
 
     fn advance(&mut self, outside: &mut Outside<'_, '_>, id: CallId) {
-        let Some(task) = self.tasks.get_mut(&id) else { return };
+        let Some(task) = self.tasks.get_mut(&id).filter(|_| self.blocker.is_none()) else { return };
         let mut host = Host {
             rank: self.rank,
             process: self.process,
@@ -177,8 +203,13 @@ impl Rank {
             marks: self.marks.entry(id.slot()).or_default(),
             outbox: &mut self.outbox,
             collectives: outside.collectives,
+            client: &mut self.client,
+            detached: &mut self.detached,
         };
-        let Some(end) = task.advance(outside.cx, &mut host) else { return };
+        let Some(end) = task.advance(outside.cx, &mut host) else {
+            self.blocker = task.blocks_thread().then_some(id);
+            return;
+        };
         host.marks.end_stream();
         let Some(Task { request, .. }) = self.tasks.remove(&id) else { return };
         let failure = match end {
@@ -240,5 +271,52 @@ impl Rank {
             (Work::Function(_) | Work::Carry | Work::Ping, _) => {}
         }
         Payload::default()
+    }
+}
+
+/// For the search for circles, and for the check of it.
+impl Rank {
+    pub fn activity(&self, now: Duration, collectives: &Collectives) -> Activity {
+        let mut activity = Activity::default();
+        for (&waiter, task) in &self.tasks {
+            if let Some((number, since)) = task.awaited() {
+                let awaited = ClientCall(client_of(self.process), number);
+                let blocks_rank = task.blocks_thread();
+                activity.call_waits.push(CallWait { waiter, awaited, blocks_rank, length: now - since });
+            } else if let Some(since) = task.in_collective_since()
+                && let Verdict::Waiting { rank, .. } = collectives.verdict(self.process, &task.request)
+            {
+                activity.wait.get_or_insert_with(|| collective_wait(waiter, rank, now - since));
+            }
+        }
+        activity
+    }
+
+    pub fn held(&self, collectives: &Collectives) -> Vec<Held> {
+        let held = |request: &Request, hindrance| Held {
+            id: request.id,
+            work: request.work,
+            is_concurrent: request.is_concurrent,
+            hindrance,
+        };
+        let ahead = self.blocker.or(self.tasks.keys().next().copied());
+        let behind = ahead.map_or(Hindrance::None, Hindrance::Behind);
+        let running =
+            self.tasks.values().map(|task| held(&task.request, self.hindrance_of(task, collectives)));
+        running.chain(self.requests.iter().map(|request| held(request, behind))).collect()
+    }
+
+    fn hindrance_of(&self, task: &Task, collectives: &Collectives) -> Hindrance {
+        if let Some(blocker) = self.blocker.filter(|&blocker| blocker != task.request.id) {
+            return Hindrance::Behind(blocker);
+        }
+        if let Some((number, _)) = task.awaited() {
+            return Hindrance::Call(ClientCall(client_of(self.process), number));
+        }
+        match task.in_collective_since().map(|_| collectives.verdict(self.process, &task.request)) {
+            Some(Verdict::Waiting { process, .. }) => Hindrance::Collective(process),
+            _ if task.awaits_credit() => Hindrance::Reader,
+            _ => Hindrance::None,
+        }
     }
 }

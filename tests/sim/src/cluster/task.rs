@@ -5,14 +5,16 @@ use std::time::Duration;
 use rankwise_core::group::RankEvent;
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::failure::{Failure, Origin};
-use rankwise_proto::ids::CallId;
+use rankwise_proto::ids::{CallId, CallNumber};
 use rankwise_proto::messages::call::{STREAM_WINDOW, Signal, item_cost};
 
+use super::children::Children;
 use super::collectives::{Collectives, Verdict};
+use crate::client::Client;
 use crate::context::Context;
 use crate::event::{Event, ProcessEvent};
 use crate::tally::Section;
-use crate::wire::{FromRank, ProcessNumber, Request, Value, Work};
+use crate::wire::{FromRank, ProcessNumber, Request, Value, Waiting, Work};
 
 /// What the driver has signalled for one slot. As on a real lane, it passes from call to call.
 #[derive(Default)]
@@ -54,6 +56,9 @@ pub(super) struct Host<'a> {
     pub marks: &'a mut Marks,
     pub outbox: &'a mut Vec<FromRank>,
     pub collectives: &'a mut Collectives,
+    pub client: &'a mut Client,
+    /// The rank's calls that no function waits for.
+    pub detached: &'a mut Vec<CallNumber>,
 }
 
 #[derive(Clone, Copy)]
@@ -62,7 +67,10 @@ enum Stage {
     Working {
         until: Duration,
     },
-    InCollective,
+    AwaitingChildren,
+    InCollective {
+        since: Duration,
+    },
     Hanging,
     AwaitingCancel,
     AwaitingCredit,
@@ -90,6 +98,7 @@ pub(super) struct Task {
     item: u64,
     is_item_wanted: bool,
     spent: u64,
+    children: Children,
 }
 
 pub(super) fn stream_stopped() -> Failure {
@@ -104,7 +113,8 @@ fn work(cx: &mut Context<'_>, process: ProcessNumber, request: &Request) -> Stag
 
 impl Task {
     pub fn begin(cx: &mut Context<'_>, process: ProcessNumber, request: Request) -> Self {
-        Self { stage: work(cx, process, &request), request, item: 0, is_item_wanted: true, spent: 0 }
+        let stage = work(cx, process, &request);
+        Self { stage, request, item: 0, is_item_wanted: true, spent: 0, children: Children::default() }
     }
 
     pub fn hang(&mut self) {
@@ -113,6 +123,26 @@ impl Task {
 
     pub fn hangs(&self) -> bool {
         matches!(self.stage, Stage::Hanging)
+    }
+
+    /// The call of its own that it waits for, and since when.
+    pub fn awaited(&self) -> Option<(CallNumber, Duration)> {
+        self.children.awaited()
+    }
+
+    /// Whether it keeps its rank's other concurrent functions from running.
+    pub fn blocks_thread(&self) -> bool {
+        self.awaited().is_some()
+            && self.request.is_concurrent
+            && self.request.behaviour.nesting.is_some_and(|nesting| nesting.waiting == Waiting::Blocks)
+    }
+
+    pub fn awaits_credit(&self) -> bool {
+        matches!(self.stage, Stage::AwaitingCredit)
+    }
+
+    pub fn in_collective_since(&self) -> Option<Duration> {
+        if let Stage::InCollective { since } = self.stage { Some(since) } else { None }
     }
 
     /// Goes on until it has to wait, or ends.
@@ -131,8 +161,9 @@ impl Task {
         match self.stage {
             Stage::Working { until } if cx.now() < until => Step::Blocked,
             Stage::Working { .. } => self.after_work(cx, host),
-            Stage::InCollective => match host.collectives.verdict(host.process, &self.request) {
-                Verdict::Waiting => Step::Blocked,
+            Stage::AwaitingChildren => self.await_children(cx, host),
+            Stage::InCollective { .. } => match host.collectives.verdict(host.process, &self.request) {
+                Verdict::Waiting { .. } => Step::Blocked,
                 Verdict::Passed => self.after_collective(cx, host),
                 Verdict::Failed(rank) => Step::End(TaskEnd::Failed(Failure {
                     origin: Some(Origin { group: None, rank, function: None }),
@@ -178,9 +209,34 @@ impl Task {
         if behaviour.fails == Some((host.rank, self.item)) {
             return Step::End(TaskEnd::Failed(Failure::new(ErrorKind::Method, "it failed".to_owned())));
         }
+        if let Some(nesting) = behaviour.nesting
+            && nesting.item == self.item
+            && cx.one_in(nesting.one_in)
+        {
+            let detached = self.children.make(cx, host.client, (host.process, &self.request), nesting);
+            host.detached.extend(detached);
+            return Step::Next(Stage::AwaitingChildren);
+        }
+        self.after_children(cx, host)
+    }
+
+    fn await_children(&mut self, cx: &mut Context<'_>, host: &mut Host<'_>) -> Step {
+        if !self.children.read(cx.now(), host.client) {
+            return Step::Blocked;
+        }
+        let passes_failure_on =
+            self.request.behaviour.nesting.is_some_and(|nesting| nesting.passes_failure_on);
+        if passes_failure_on && self.children.has_seen_a_failure {
+            return Step::End(TaskEnd::Failed(Failure::new(ErrorKind::Method, "its call failed".to_owned())));
+        }
+        self.after_children(cx, host)
+    }
+
+    fn after_children(&mut self, cx: &mut Context<'_>, host: &mut Host<'_>) -> Step {
+        let behaviour = self.request.behaviour;
         if behaviour.has_collective && behaviour.skips_collective != Some(host.rank) {
             host.collectives.enter(cx, host.process, &self.request);
-            return Step::Next(Stage::InCollective);
+            return Step::Next(Stage::InCollective { since: cx.now() });
         }
         self.after_collective(cx, host)
     }

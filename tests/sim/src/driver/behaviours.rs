@@ -3,7 +3,10 @@
 use rankwise_proto::messages::call::STREAM_WINDOW;
 
 use crate::context::{Context, millis};
-use crate::wire::Behaviour;
+use crate::scenario::Scenario;
+use crate::wire::{Behaviour, Nesting, Waiting};
+
+const DEEPEST: usize = 3;
 
 pub(super) fn draw_behaviour(cx: &mut Context<'_>, world_size: usize) -> Behaviour {
     Behaviour {
@@ -27,7 +30,39 @@ pub(super) fn draw_stream(cx: &mut Context<'_>, behaviour: &mut Behaviour) {
     behaviour.items = Some(items as u64);
     behaviour.item_size = cx.pick(&[1, STREAM_WINDOW / 5, STREAM_WINDOW]);
     behaviour.work = behaviour.work.min(millis(100));
+    if let Some(nesting) = &mut behaviour.nesting {
+        nesting.item = cx.below(items + 1) as u64;
+    }
     if let Some((_, item)) = &mut behaviour.fails {
         *item = cx.below(items + 1) as u64;
     }
+}
+
+/// For a function that is `depth` calls away from one that no rank has made. One in `rarity` makes calls.
+pub(super) fn draw_nesting(
+    cx: &mut Context<'_>,
+    scenario: &Scenario,
+    depth: usize,
+    rarity: usize,
+) -> Option<Nesting> {
+    if !scenario.has_clients || depth == DEEPEST || !cx.one_in(rarity) {
+        return None;
+    }
+    let gives_up = Waiting::GivesUpAfter(cx.up_to(millis(1500)));
+    Some(Nesting {
+        depth: depth + 1,
+        count: cx.pick(&[1, 1, 1, 2]),
+        one_in: cx.pick(&[1, 1, 2, scenario.world_size()]),
+        item: 0,
+        waiting: cx.pick(&[
+            Waiting::Awaits,
+            Waiting::Awaits,
+            Waiting::Awaits,
+            Waiting::Blocks,
+            Waiting::Blocks,
+            gives_up,
+            Waiting::Never,
+        ]),
+        passes_failure_on: false,
+    })
 }

@@ -1,9 +1,12 @@
 //! Those who wait for calls. One looks at its call only when it chooses to, or when it is woken.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::time::Duration;
 
-use rankwise_core::group::{CallKey, Completed, GroupState, Items, Outcome, PendingCall, StopReason};
+use rankwise_core::group::{
+    CallKey, Completed, GroupState, Issuer, Items, Outcome, PendingCall, StopReason, UnreadNotice,
+};
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::ids::ObjectId;
 
@@ -12,11 +15,15 @@ use super::world::World;
 use crate::check::{check, violation};
 use crate::context::{Context, millis};
 use crate::event::{Event, UserEvent};
+use crate::records::LossNews;
 use crate::tally::Section;
 use crate::wire::{CallNumber, Payload};
 
 /// With more callers than this, looking for a lost wake-up after every event would take most of the run's time.
 const MOST_CALLERS_WATCHED: usize = 64;
+
+/// For how long a stream that is not read may hold up others.
+pub(super) const LONGEST_STALL: Duration = millis(3000);
 
 pub(super) type Group = GroupState<Payload>;
 
@@ -40,11 +47,13 @@ fn milestones(call: &PendingCall<Payload>) -> [bool; 3] {
     [call.is_admitted(), call.is_open_stream(), !call.is_awaited()]
 }
 
-/// A call that a checkpoint, a restore or a hook waits for.
+/// A call that a checkpoint, a restore, a hook or a client waits for.
 pub(super) struct Ended {
     pub number: CallNumber,
-    pub purpose: Purpose,
     pub completed: Option<Completed<Payload>>,
+    /// For a client, what the group says that the failure tells, and what it really does.
+    pub notice: Option<UnreadNotice>,
+    pub news: Option<LossNews>,
 }
 
 struct Caller {
@@ -53,6 +62,9 @@ struct Caller {
     /// The longest that it takes to look again.
     pace: Duration,
     items_read: usize,
+    /// It takes no item before this time.
+    reads_from: Duration,
+    unread_since: Option<Duration>,
     /// While it sleeps, the milestones that it had seen.
     asleep: Option<[bool; 3]>,
 }
@@ -66,6 +78,8 @@ pub(super) struct Callers {
     ended: VecDeque<Ended>,
     /// Whether anyone waits for the processes to end.
     awaits_stop: bool,
+    /// Whether a call has been dropped since this was last taken.
+    pub has_dropped: bool,
 }
 
 fn look_soon(cx: &mut Context<'_>, number: CallNumber, pace: Duration) {
@@ -83,8 +97,27 @@ impl Callers {
     ) {
         let holder = self.by_key.insert(key, number);
         check!(RightOutcome, holder.is_none(), "call {number} gets the key of call {holder:?}");
-        self.waiting.insert(number, Caller { key, purpose, pace, items_read: 0, asleep: None });
+        self.waiting.insert(
+            number,
+            Caller {
+                key,
+                purpose,
+                pace,
+                items_read: 0,
+                reads_from: Duration::ZERO,
+                unread_since: None,
+                asleep: None,
+            },
+        );
         look_soon(cx, number, pace);
+    }
+
+    pub fn stall(&mut self, number: CallNumber, until: Duration) {
+        if let Some(caller) = self.waiting.get_mut(&number)
+            && matches!(caller.purpose, Purpose::Stream(_))
+        {
+            caller.reads_from = until;
+        }
     }
 
     fn remove(&mut self, number: CallNumber) -> Option<Caller> {
@@ -112,6 +145,9 @@ impl Callers {
         }
         let Some(caller) = self.waiting.get_mut(&number) else { return };
         if let Purpose::Stream(drop_after) = caller.purpose {
+            if world.cx.now() < caller.reads_from {
+                return self.look_at_unread(world, group, number);
+            }
             let mut items = Items::new();
             group.take_items(caller.key, &mut items);
             for (rank, item) in &items {
@@ -126,13 +162,33 @@ impl Callers {
                 return look_soon(&mut world.cx, number, caller.pace);
             }
         }
-        let Some(outcome) = group.take_outcome(caller.key) else {
+        let Some((outcome, mut notice)) = group.take_unread_outcome(caller.key) else {
             caller.asleep = Some(milestones(group.call(caller.key)));
             return group.sleep(caller.key);
         };
         let purpose = caller.purpose;
         self.remove(number);
-        self.on_outcome(world, group, (number, purpose), outcome);
+        let call = world.history.call(number);
+        call.is_unwanted = true;
+        if let Some(notice) = notice.take_if(|_| call.spec.issuer.client().is_none()) {
+            group.mark_read(notice);
+        }
+        self.on_outcome(world, group, (number, purpose), (outcome, notice));
+    }
+
+    /// The gateway ends a stream whose reader has stopped, once it holds up others.
+    fn look_at_unread(&mut self, world: &mut World<'_>, group: &mut Group, number: CallNumber) {
+        let Some(caller) = self.waiting.get_mut(&number) else { return };
+        let now = world.cx.now();
+        let since = *caller.unread_since.get_or_insert_with(|| {
+            world.cx.count(Section::Client, "stream left unread");
+            now
+        });
+        if now >= since + LONGEST_STALL && group.holds_up_others(caller.key) {
+            world.cx.count(Section::Client, "unread stream ended");
+            return self.abandon(world, group, number);
+        }
+        world.cx.at(caller.reads_from.min(now + millis(500)), Event::User(UserEvent::Look(number)));
     }
 
     fn on_outcome(
@@ -140,10 +196,10 @@ impl Callers {
         world: &mut World<'_>,
         group: &mut Group,
         (number, purpose): (CallNumber, Purpose),
-        outcome: Outcome<Payload>,
+        (outcome, notice): (Outcome<Payload>, Option<UnreadNotice>),
     ) {
         let spec = world.history.call(number).spec.clone();
-        let mut kept = None;
+        let (mut kept, mut news) = (None, None);
         match outcome {
             Ok(completed) => {
                 world.cx.trace(format_args!("  call {number} succeeds"));
@@ -164,20 +220,22 @@ impl Callers {
             }
             Err(report) => {
                 world.cx.trace(format_args!("  call {number} fails, {:?}: {report}", report.kind));
-                world.history.on_error(world.cx.now(), number, &report);
+                news = world.history.on_error(world.cx.now(), number, &report);
                 world.cx.count(Section::Outcome, outcome_name(report.kind));
                 if purpose == Purpose::Spawn {
                     self.undo_spawn(world, group, spec.object);
                 }
-                for chunk in spec.chunks {
-                    if self.waiting.contains_key(&chunk) {
-                        world.cx.after(Duration::ZERO, Event::User(UserEvent::Abandon(chunk)));
-                    }
-                }
+                self.abandon_soon(&mut world.cx, spec.chunks);
             }
         }
-        if spec.is_from_hook || matches!(purpose, Purpose::Save | Purpose::Restore) {
-            self.ended.push_back(Ended { number, purpose, completed: kept });
+        if spec.issuer != Issuer::Driver || matches!(purpose, Purpose::Save | Purpose::Restore) {
+            self.ended.push_back(Ended { number, completed: kept, notice, news });
+        }
+    }
+
+    fn abandon_soon(&self, cx: &mut Context<'_>, chunks: Range<CallNumber>) {
+        for chunk in chunks.filter(|chunk| self.waiting.contains_key(chunk)) {
+            cx.after(Duration::ZERO, Event::User(UserEvent::Abandon(chunk)));
         }
     }
 
@@ -189,8 +247,12 @@ impl Callers {
         let Some(caller) = self.remove(number) else { return };
         world.cx.count(Section::Outcome, "abandoned");
         group.abandon(caller.key);
-        if world.history.call(number).spec.is_from_hook {
-            self.ended.push_back(Ended { number, purpose: caller.purpose, completed: None });
+        self.has_dropped = true;
+        let call = world.history.call(number);
+        call.is_unwanted = true;
+        if call.spec.issuer != Issuer::Driver {
+            self.ended.push_back(Ended { number, completed: None, notice: None, news: None });
+            self.abandon_soon(&mut world.cx, call.spec.chunks.clone());
         }
         if caller.purpose == Purpose::Spawn {
             let object = world.history.call(number).spec.object;
@@ -215,6 +277,18 @@ impl Callers {
 
     pub fn is_awaited(&self, group: &Group, number: CallNumber) -> bool {
         self.waiting.get(&number).is_some_and(|caller| group.call(caller.key).is_awaited())
+    }
+
+    /// Whether any waits for more than a stream that it does not read.
+    pub fn is_any_attentive(&self, now: Duration, group: &Group) -> bool {
+        let mut attentive = self.waiting.values().filter(|caller| caller.reads_from <= now);
+        attentive.any(|caller| group.call(caller.key).is_awaited())
+    }
+
+    /// The call that has this place in the group's order.
+    pub fn with_sequence(&self, group: &Group, sequence: u64) -> Option<CallNumber> {
+        let mut callers = self.waiting.iter();
+        callers.find(|(_, caller)| group.call(caller.key).sequence() == sequence).map(|(&number, _)| number)
     }
 
     pub fn await_stop(&mut self, group: &Group) {
@@ -279,6 +353,7 @@ fn outcome_name(kind: ErrorKind) -> &'static str {
         ErrorKind::WorkerLost => "WorkerLost",
         ErrorKind::Restarted => "Restarted",
         ErrorKind::Stopped => "Stopped",
+        ErrorKind::Deadlock => "Deadlock",
         _ => violation!(RightOutcome, "nothing here causes an error of the kind {kind:?}"),
     }
 }

@@ -7,6 +7,7 @@ use rankwise_core::group::{Loans, Part, RankEvent};
 use rankwise_proto::ids::{CallId, RemoteId};
 use rankwise_proto::messages::call::{self, Action, CollectiveScope, Signal};
 
+use super::behaviours::draw_nesting;
 use super::world::World;
 use crate::check::{check, violation};
 use crate::context::millis;
@@ -90,6 +91,11 @@ impl Connections {
         self.by_rank.get(&rank).map(|connection| connection.process)
     }
 
+    /// Each with its rank first.
+    pub fn processes(&self) -> impl Iterator<Item = (usize, ProcessNumber)> {
+        self.by_rank.iter().map(|(&rank, connection)| (rank, connection.process))
+    }
+
     pub fn last_ended(&self) -> Option<CallId> {
         self.last_ended
     }
@@ -98,6 +104,9 @@ impl Connections {
     pub fn signal(&mut self, world: &mut World<'_>, rank: usize, id: CallId, signal: Signal) -> bool {
         if let (Signal::Halt, Some(number)) = (signal, self.traffic.number_of(id)) {
             world.history.call(number).is_halted = true;
+        }
+        if matches!(signal, Signal::Cancel | Signal::Halt) {
+            self.traffic.on_cancelled(id, rank);
         }
         let Some(connection) = self.by_rank.get(&rank) else { return false };
         if let (Signal::Credit(amount), Some(number)) = (signal, self.traffic.number_of(id)) {
@@ -118,6 +127,7 @@ impl Connections {
             concurrent: None,
             needs_idle_ranks: false,
             last_news: world.cx.now(),
+            cancelled_on: Vec::new(),
         };
         let mut carried = None;
         let mut behaviour = Behaviour { work: millis(30), ..Behaviour::default() };
@@ -125,9 +135,13 @@ impl Connections {
             Work::Build(number) | Work::Function(number) | Work::GoBack(number) => {
                 behaviour = self.check_call(world, (number, work), request, parts, &mut sent);
             }
-            Work::Rebuild | Work::Restore => behaviour.has_collective = world.cx.one_in(3),
+            Work::Rebuild | Work::Restore => {
+                behaviour.has_collective = world.cx.one_in(3);
+                behaviour.nesting = draw_nesting(&mut world.cx, &world.scenario, 0, 16);
+            }
             Work::Carry => {
                 behaviour.has_collective = world.cx.one_in(3);
+                behaviour.nesting = draw_nesting(&mut world.cx, &world.scenario, 0, 8);
                 carried = Some(world.history.on_carried(request.object, id));
             }
             Work::Ping | Work::Drop => {}

@@ -4,6 +4,7 @@ mod behaviours;
 mod callers;
 mod checkpoints;
 mod connections;
+mod gateway;
 mod hangs;
 mod hooks;
 mod launches;
@@ -12,7 +13,10 @@ mod program;
 mod resizer;
 mod shell;
 mod snapshots;
+mod standstills;
 mod supervisor;
+mod trials;
+mod watch;
 mod workload;
 mod world;
 

@@ -57,3 +57,12 @@ pub(super) fn disturb(cx: &mut Context<'_>, scenario: &Scenario, is_amid_operati
         }
     }
 }
+
+/// Most hooks are short too, and a circle leads through one only if a rank makes a call meanwhile.
+pub(super) fn call_amid_hooks(cx: &mut Context<'_>, scenario: &Scenario) {
+    if scenario.nests_deeply {
+        for _ in 0..3 {
+            cx.within(millis(100), Event::User(UserEvent::Call));
+        }
+    }
+}

@@ -3,31 +3,36 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use rankwise_core::group::{CallAction, GroupEvent, ProcessAction, RankEvent};
+use rankwise_core::group::{CallAction, GroupEvent, Issuer, ProcessAction, RankEvent};
 use rankwise_proto::error::Report;
-use rankwise_proto::messages::call::Signal;
+use rankwise_proto::ids::ClientId;
+use rankwise_proto::messages::call::{Action, Signal};
 use rankwise_proto::resources::Placed;
 
-use super::callers::{Callers, Ended, Group, Purpose};
+use super::callers::{Callers, Ended, Group};
 use super::checkpoints::Checkpoints;
 use super::connections::Connections;
+use super::gateway::Gateway;
 use super::hangs::HangTracer;
 use super::hooks::Hooks;
 use super::launches::{Launched, StartStage};
 use super::news::{News, loss_of, put_into_words};
-use super::program::disturb;
+use super::program::{call_amid_hooks, disturb};
 use super::resizer::Resizer;
+use super::standstills::Standstills;
 use super::supervisor::Supervisor;
+use super::trials::Trials;
+use super::watch::{Watch, count_circle};
 use super::workload::Program;
 use super::world::World;
 use crate::check::check;
 use crate::context::time_of;
-use crate::event::{Operation, SupervisorEvent, UserEvent};
+use crate::event::{Operation, SupervisorEvent, UserEvent, WatchEvent};
 use crate::records::Step;
 use crate::scenario::Scenario;
 use crate::states::CODEC;
 use crate::tally::Section;
-use crate::wire::{Payload, ProcessNumber};
+use crate::wire::{Payload, ProcessNumber, ToGateway};
 
 pub struct Driver {
     group: Group,
@@ -40,6 +45,10 @@ pub struct Driver {
     operations: VecDeque<Operation>,
     hooks: Hooks,
     hangs: HangTracer,
+    gateway: Gateway,
+    watch: Watch,
+    trials: Trials,
+    standstills: Standstills,
 }
 
 impl Driver {
@@ -54,6 +63,10 @@ impl Driver {
             operations: VecDeque::new(),
             hooks: Hooks::default(),
             hangs: HangTracer::default(),
+            gateway: Gateway::default(),
+            watch: Watch::default(),
+            trials: Trials::default(),
+            standstills: Standstills::default(),
         }
     }
 
@@ -62,6 +75,9 @@ impl Driver {
     }
 
     pub fn on_timeout(&mut self, world: &mut World<'_>) {
+        if self.trials.is_under_way() && world.history.is_a_deadline(world.cx.now()) {
+            self.trials.call_off(&mut world.cx);
+        }
         self.tell(world, News::Plain(GroupEvent::Timeout));
         self.settle(world);
     }
@@ -72,7 +88,10 @@ impl Driver {
         match event {
             UserEvent::Begin(operation) => self.operations.push_back(operation),
             UserEvent::Committed => self.checkpoints.go_on(&mut program),
-            UserEvent::ContinueHook(object) => self.hooks.go_on(&mut program, object),
+            UserEvent::ContinueHook(object) => {
+                self.standstills.on_movement(program.world.cx.now());
+                self.hooks.go_on(&mut program, object);
+            }
             _ => program.handle(event),
         }
         self.settle(world);
@@ -85,6 +104,63 @@ impl Driver {
                 check!(Resized, call.was_sent(), "call {next_call} waits for a resize");
                 world.cx.count(Section::Reached, "served during a resize");
             }
+        }
+    }
+
+    pub fn on_client(&mut self, world: &mut World<'_>, client: ClientId, message: ToGateway) {
+        self.standstills.on_movement(world.cx.now());
+        let mut program = Program { world, group: &mut self.group, callers: &mut self.callers };
+        self.gateway.handle(&mut program, client, message);
+        self.settle(world);
+    }
+
+    pub fn on_watch(&mut self, world: &mut World<'_>, event: WatchEvent) {
+        match event {
+            WatchEvent::Ask => {
+                if self.gateway.has_open_calls() || self.hooks.is_any_running() {
+                    let is_changing = self.is_awaiting_processes(world) || self.hooks.is_any_working();
+                    let is_anyone_waiting = self.resizer != Resizer::Idle
+                        || self.callers.is_any_attentive(world.cx.now(), &self.group);
+                    self.standstills.check(
+                        world,
+                        &self.connections,
+                        &self.gateway,
+                        is_changing || !is_anyone_waiting,
+                    );
+                } else {
+                    self.standstills.reset(world.cx.now());
+                }
+                self.trials.calls_given_up = world.cluster.calls_given_up();
+                self.watch.ask(world, &self.group, &self.connections, self.hooks.is_any_running());
+            }
+            WatchEvent::Activity { round, process, activity } => {
+                self.watch.on_activity(round, process, *activity)
+            }
+            WatchEvent::Search => self.break_circles(world),
+        }
+        self.settle(world);
+    }
+
+    /// Whether some rank has no process that takes calls, or one runs that is no rank's any more.
+    fn is_awaiting_processes(&self, world: &World<'_>) -> bool {
+        let placed = self.supervisor.placement.len().min(self.group.world_size());
+        let connected = Vec::from_iter(self.connections.processes().map(|(rank, _)| rank));
+        (0..placed.max(world.history.resizes.world_size())).any(|rank| !connected.contains(&rank))
+            || connected.len() != world.cluster.running().len()
+            || self.supervisor.phase() == "moving"
+    }
+
+    fn break_circles(&mut self, world: &mut World<'_>) {
+        let circles = self.watch.search(&self.group, &self.connections);
+        if !circles.is_empty() {
+            self.standstills.on_verdict(world.cx.now());
+        }
+        if self.trials.holds_back(&mut world.cx, &self.group, &self.callers, &circles) {
+            return;
+        }
+        for circle in circles {
+            count_circle(&mut world.cx, &circle);
+            self.group.break_circle(circle.sequence, circle.report);
         }
     }
 
@@ -133,6 +209,10 @@ impl Driver {
     fn read_replies(&mut self, world: &mut World<'_>, rank: usize) {
         while let Some((id, event)) = self.connections.receive(world, rank) {
             world.cx.trace(format_args!("  rank {rank} says of {id:?}: {event:?}"));
+            self.standstills.on_movement(world.cx.now());
+            if matches!(event, RankEvent::Failed(_)) {
+                self.trials.call_off(&mut world.cx);
+            }
             self.group.handle_rank(world.cx.instant(), rank, id, event);
             self.carry_out(world);
         }
@@ -143,6 +223,12 @@ impl Driver {
         loop {
             if let Some(news) = self.supervisor.next_news() {
                 self.tell(world, news);
+            } else if self.gateway.has_cancellations() {
+                let mut program = Program { world, group: &mut self.group, callers: &mut self.callers };
+                self.gateway.cancel_children(&mut program);
+                self.carry_out(world);
+            } else if let Some((start, object)) = self.hooks.next_through() {
+                self.group.on_hook_ended(start, object);
             } else if let Some(ran) = self.hooks.next_ended() {
                 self.tell(world, News::HooksRan(ran));
             } else if let Some(ended) = self.callers.next_ended() {
@@ -157,17 +243,27 @@ impl Driver {
             }
         }
         self.callers.check_sleepers(&self.group);
+        self.gateway.check_cancellations(world, &self.group, &self.connections.traffic);
+        if std::mem::take(&mut self.callers.has_dropped) {
+            self.trials.call_off(&mut world.cx);
+        }
+        self.trials.check(world, &self.group, &self.callers);
+        if self.gateway.has_open_calls() || self.hooks.is_any_running() {
+            self.watch.schedule(&mut world.cx);
+        }
     }
 
-    fn on_call_ended(&mut self, world: &mut World<'_>, Ended { number, purpose, completed }: Ended) {
-        if matches!(purpose, Purpose::Save | Purpose::Restore) {
-            let mut program = Program { world, group: &mut self.group, callers: &mut self.callers };
-            self.checkpoints.on_call_ended(&mut program, number, completed);
-            self.carry_out(world);
-        } else {
-            let object = world.history.call(number).spec.object;
-            self.hooks.on_call_ended(&mut world.cx, object, number, completed.is_some());
+    fn on_call_ended(&mut self, world: &mut World<'_>, ended: Ended) {
+        let issuer = world.history.call(ended.number).spec.issuer;
+        let mut program = Program { world, group: &mut self.group, callers: &mut self.callers };
+        match issuer {
+            Issuer::Driver => self.checkpoints.on_call_ended(&mut program, ended.number, ended.completed),
+            Issuer::Hook(object) => {
+                self.hooks.on_call_ended(&mut world.cx, object, ended.number, ended.completed.is_some())
+            }
+            Issuer::Client(call, _) => self.gateway.on_chunk_ended(&mut program, call, ended),
         }
+        self.carry_out(world);
     }
 
     fn begin(&mut self, world: &mut World<'_>, operation: Operation) {
@@ -224,9 +320,22 @@ impl Driver {
     fn carry_out(&mut self, world: &mut World<'_>) {
         let mut unconnected_halts = Vec::new();
         while let Some(action) = self.group.next_call_action() {
+            self.standstills.on_movement(world.cx.now());
             match action {
-                CallAction::Send { request, parts } => self.connections.send(world, &request, &parts),
+                CallAction::Send { request, parts } => {
+                    // It goes ahead of the queue, and others may then pass a call that has to wait for it.
+                    let is_from_hook =
+                        self.group.call_in_flight(request.call).is_some_and(|call| call.is_from_hook());
+                    if is_from_hook && matches!(request.action, Action::InvokeConcurrently(_)) {
+                        self.trials.call_off(&mut world.cx);
+                    }
+                    self.connections.send(world, &request, &parts)
+                }
                 CallAction::Signal { rank, call, signal } => {
+                    if matches!(signal, Signal::Cancel | Signal::Halt) {
+                        self.gateway.on_cancelled(call, rank);
+                        self.trials.call_off(&mut world.cx);
+                    }
                     if !self.connections.signal(world, rank, call, signal) && signal == Signal::Halt {
                         unconnected_halts.push((rank, call));
                     }
@@ -245,6 +354,7 @@ impl Driver {
             match &action {
                 ProcessAction::StopEnded(_) => self.callers.on_stop_ended(),
                 ProcessAction::RunHooks { start, objects } => {
+                    call_amid_hooks(&mut world.cx, &world.scenario);
                     self.hooks.run(&mut world.cx, *start, objects.clone())
                 }
                 ProcessAction::TraceHang { call, cause } => {
@@ -263,7 +373,19 @@ impl Driver {
                     | ProcessAction::RunHooks { .. }
                     | ProcessAction::PauseCutting
             );
+            let is_a_stop = matches!(
+                action,
+                ProcessAction::Stop { .. }
+                    | ProcessAction::StopReplica { .. }
+                    | ProcessAction::Hasten { .. }
+                    | ProcessAction::StopEnded(_)
+                    | ProcessAction::ResizeEnded(Err(_))
+            );
+            if is_a_stop {
+                self.trials.call_off(&mut world.cx);
+            }
             if is_a_change {
+                self.standstills.on_movement(world.cx.now());
                 disturb(&mut world.cx, &world.scenario, self.resizer != Resizer::Idle);
             }
             self.supervisor.carry_out(world, action);
@@ -281,6 +403,7 @@ impl Driver {
         let (world_size, places) = (world.history.resizes.world_size(), self.supervisor.placement.len());
         check!(Devices, places == world_size, "{world_size} ranks hold {places} devices");
         self.connections.check_idle();
+        self.gateway.check_idle();
         check!(NoLeak, self.group.usage() == (0, 0), "calls and bytes are left: {:?}", self.group.usage());
         for (rank, backlog) in self.group.backlogs(world.cx.instant()).iter().enumerate() {
             check!(NoLeak, backlog.calls == 0, "rank {rank} still counts {} calls", backlog.calls);

@@ -1,17 +1,21 @@
 //! The user's program: which calls it makes.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use rankwise_core::group::{Blueprint, CallKey, Deadline, StopReason, Submission, WINDOW, snapshot_call};
+use rankwise_core::group::{
+    Blueprint, CallKey, Deadline, Issuer, StopReason, Submission, WINDOW, snapshot_call,
+};
 use rankwise_core::plan::{CallPlan, Division};
 use rankwise_proto::error::ErrorKind;
-use rankwise_proto::ids::{FunctionId, MAX_IN_FLIGHT, ObjectId, RemoteId};
+use rankwise_proto::ids::{ClientCall, FunctionId, MAX_IN_FLIGHT, ObjectId, RemoteId};
+use rankwise_proto::messages::call::ClientNeeds;
 use rankwise_proto::schema::{FunctionSchema, Language, Targets, WorkerSchema};
 use rankwise_proto::state::StateLayout;
 
-use super::behaviours::{draw_behaviour, draw_stream};
+use super::behaviours::{draw_behaviour, draw_nesting, draw_stream};
 use super::callers::{Callers, Group, Purpose};
 use super::world::World;
 use crate::check::check;
@@ -20,7 +24,7 @@ use crate::event::{Event, SupervisorEvent, UserEvent};
 use crate::functions::{self, FIRST_CALLABLE, Routing};
 use crate::records::CallSpec;
 use crate::tally::Section;
-use crate::wire::{Behaviour, CallNumber, Payload, Value};
+use crate::wire::{Behaviour, CallNumber, Parent, Payload, Value, Work};
 
 /// For its functions, which all workers share.
 static SCHEMA: LazyLock<WorkerSchema> = LazyLock::new(|| functions::schema(Language::Rust, None));
@@ -29,6 +33,15 @@ static SCHEMA: LazyLock<WorkerSchema> = LazyLock::new(|| functions::schema(Langu
 const TRAFFIC_CALLS: usize = 300;
 /// An exclusive call amid them may be passed by this many, where nothing else is in its way.
 const MOST_PASSES: usize = 100;
+
+/// Who makes a call.
+#[derive(Clone, Copy, Default)]
+struct Origin {
+    issuer: Issuer,
+    is_from_hook: bool,
+    /// How many ranks' functions lead to it.
+    depth: usize,
+}
 
 /// The user's hold on the group, for one event.
 pub(super) struct Program<'a, 'b> {
@@ -45,7 +58,7 @@ impl Program<'_, '_> {
             }
             UserEvent::Call => {
                 let (object, function) = (self.draw_object(), self.draw_function());
-                self.call(object, function, false);
+                self.call(object, function, Origin::default());
             }
             UserEvent::Flood => self.flood(),
             UserEvent::Traffic { object, exclusive, left, losses } => {
@@ -103,6 +116,10 @@ impl Program<'_, '_> {
     }
 
     fn draw_function(&mut self) -> usize {
+        if self.world.scenario.nests_deeply && self.world.cx.one_in(2) {
+            let names = ["concurrent", "concurrent any", "concurrent retry", "concurrent retry", "retry any"];
+            return position_of(self.world.cx.pick(&names));
+        }
         loop {
             let function = FIRST_CALLABLE + self.world.cx.below(SCHEMA.functions.len() - FIRST_CALLABLE);
             if SCHEMA.functions[function].over.is_none() || self.world.scenario.has_mesh() {
@@ -112,7 +129,11 @@ impl Program<'_, '_> {
     }
 
     fn draw_behaviour(&mut self) -> Behaviour {
-        draw_behaviour(&mut self.world.cx, self.group.world_size())
+        let World { cx, scenario, .. } = self.world;
+        Behaviour {
+            nesting: draw_nesting(cx, scenario, 0, 10),
+            ..draw_behaviour(cx, self.group.world_size())
+        }
     }
 
     fn draw_size(&mut self) -> u64 {
@@ -127,6 +148,7 @@ impl Program<'_, '_> {
             object,
             routing,
             world_size: self.group.world_size(),
+            issuer: Issuer::Driver,
             is_from_hook: false,
             retry: false,
             limit: None,
@@ -140,7 +162,11 @@ impl Program<'_, '_> {
     fn wait(&mut self, number: CallNumber, key: CallKey, purpose: Purpose) {
         let cx = &mut self.world.cx;
         // A loss must be able to come between the end of a restore and its confirmation.
-        let paces: &[u64] = if purpose == Purpose::Restore { &[1, 2000] } else { &[0, 1, 1, 30, 500] };
+        let paces: &[u64] = match purpose {
+            Purpose::Restore => &[1, 2000],
+            _ if self.world.history.call(number).spec.issuer.client().is_some() => &[0, 1, 1, 30],
+            _ => &[0, 1, 1, 30, 500],
+        };
         let pace = millis(cx.pick(paces));
         self.callers.add(cx, number, key, purpose, pace);
         if !matches!(purpose, Purpose::Save | Purpose::Restore) && cx.one_in(16) {
@@ -272,8 +298,7 @@ impl Program<'_, '_> {
     fn flood(&mut self) {
         self.world.cx.count(Section::Call, "flood");
         let (object, name) = (self.draw_object(), self.world.cx.pick(&["all", "retry", "concurrent retry"]));
-        let function =
-            SCHEMA.functions.iter().position(|function| function.name == name).expect("it is listed");
+        let function = position_of(name);
         let behaviour = Behaviour { work: millis(2), ..Behaviour::default() };
         for _ in 0..MAX_IN_FLIGHT + 100 {
             self.submit(function, self.plain_spec(object, behaviour), 1, None);
@@ -282,13 +307,11 @@ impl Program<'_, '_> {
 
     /// Makes one call of the traffic, and with the first an exclusive one.
     fn traffic(&mut self, object: ObjectId, exclusive: Option<CallNumber>, left: usize, losses: usize) {
-        let position =
-            |name| SCHEMA.functions.iter().position(|function| function.name == name).expect("it is listed");
         let behaviour = Behaviour { work: millis(400), ..Behaviour::default() };
-        self.submit(position("concurrent retry"), self.plain_spec(object, behaviour), 1, None);
+        self.submit(position_of("concurrent retry"), self.plain_spec(object, behaviour), 1, None);
         let exclusive = exclusive.unwrap_or_else(|| {
             let number = self.world.history.next_call();
-            self.submit(position("all"), self.plain_spec(object, Behaviour::default()), 1, None);
+            self.submit(position_of("all"), self.plain_spec(object, Behaviour::default()), 1, None);
             number
         });
         if left > 0 {
@@ -307,19 +330,47 @@ impl Program<'_, '_> {
         }
     }
 
-    /// Gives the number of its first chunk.
-    pub fn call_from_hook(&mut self, object: ObjectId) -> CallNumber {
+    /// Gives the numbers of its chunks.
+    pub fn call_from_hook(&mut self, object: ObjectId) -> Range<CallNumber> {
         self.world.cx.count(Section::Call, "from a hook");
         let (number, function) = (self.world.history.next_call(), self.draw_function());
-        self.call(object, function, true);
-        number
+        self.call(object, function, Origin { issuer: Issuer::Hook(object), is_from_hook: true, depth: 0 });
+        number..self.world.history.next_call()
     }
 
-    fn call(&mut self, object: ObjectId, function: usize, is_from_hook: bool) {
+    /// Gives the numbers of its chunks, unless there is no object yet that it could have a handle of.
+    pub fn call_from_client(
+        &mut self,
+        call: ClientCall,
+        parent: Option<Parent>,
+        is_from_hook: bool,
+    ) -> Option<Range<CallNumber>> {
+        let World { cx, history, .. } = self.world;
+        let any = cx.one_in(16);
+        let built = history.objects_where(|object| object.is_live() || (any && object.is_built()));
+        let own = parent.map(|parent| parent.object).filter(|object| built.contains(object) && !cx.one_in(3));
+        let object = own.or_else(|| cx.pick_if_any(&built))?;
+        count_origin(cx, parent, is_from_hook);
+        let issuer = Issuer::Client(call, ClientNeeds { language: Language::Rust, fetches_bulk: false });
+        let (number, function) = (history.next_call(), self.draw_function());
+        let depth = parent.map_or(0, |parent| parent.depth);
+        self.call(object, function, Origin { issuer, is_from_hook, depth });
+        Some(number..self.world.history.next_call())
+    }
+
+    fn call(&mut self, object: ObjectId, function: usize, Origin { issuer, is_from_hook, depth }: Origin) {
         let schema = &SCHEMA.functions[function];
         let (mut behaviour, size) = (self.draw_behaviour(), self.draw_size());
         let cx = &mut self.world.cx;
-        let on_rank = cx.one_in(6).then(|| cx.below(self.group.world_size()));
+        let nests_deeply = self.world.scenario.nests_deeply;
+        behaviour.nesting = draw_nesting(cx, &self.world.scenario, depth, if nests_deeply { 2 } else { 4 });
+        if let Some(nesting) = &mut behaviour.nesting {
+            nesting.passes_failure_on = cx.one_in(3);
+        }
+        // A rank reports one collective, so a circle through a second at the same time would go unseen.
+        behaviour.has_collective &= schema.concurrent.is_none() || !self.world.scenario.has_clients;
+        let is_on_rank = if nests_deeply { !cx.one_in(4) } else { cx.one_in(6) };
+        let on_rank = is_on_rank.then(|| cx.below(self.group.world_size()));
         let timeout = cx.one_in(5).then(|| cx.delay(millis(3000)));
         behaviour.reference = cx.one_in(5).then(|| RemoteId(0, cx.below(2) as u64));
         if schema.is_stream {
@@ -341,7 +392,7 @@ impl Program<'_, '_> {
         };
         self.submit(
             function,
-            CallSpec { routing, size, deadline, is_from_hook, ..self.plain_spec(object, behaviour) },
+            CallSpec { routing, size, deadline, issuer, is_from_hook, ..self.plain_spec(object, behaviour) },
             items,
             timeout,
         );
@@ -369,6 +420,7 @@ impl Program<'_, '_> {
                 (0..pieces).map(|piece| cx.payloads.make(Value::Arguments { call, piece })).collect();
             let mut submission = plan.submission(spec.object, &pieces, spec.size, deadline);
             submission.scheduling.is_from_hook = spec.is_from_hook;
+            submission.issuer = spec.issuer;
             submissions.push(submission);
             if let Some(deadline) = spec.deadline {
                 cx.at(deadline + Duration::from_micros(1), Event::User(UserEvent::PastDeadline(call)));
@@ -389,6 +441,10 @@ impl Program<'_, '_> {
     }
 }
 
+fn position_of(name: &str) -> usize {
+    SCHEMA.functions.iter().position(|function| function.name == name).expect("it is listed")
+}
+
 fn count_call(cx: &mut Context<'_>, schema: &FunctionSchema, spec: &CallSpec) {
     let (chunks, object, on_rank) = (&spec.chunks, spec.object.0, spec.routing.on_rank);
     cx.trace(format_args!("  calls {chunks:?} are `{}` of object {object}, on {on_rank:?}", schema.name));
@@ -400,5 +456,20 @@ fn count_call(cx: &mut Context<'_>, schema: &FunctionSchema, spec: &CallSpec) {
     }
     if spec.deadline.is_some() {
         cx.count(Section::Call, "with a timeout");
+    }
+}
+
+fn count_origin(cx: &mut Context<'_>, parent: Option<Parent>, is_from_hook: bool) {
+    let name = match parent.map(|parent| (parent.work, parent.depth)) {
+        None => "from outside",
+        Some((Work::Build(_) | Work::Rebuild, _)) => "from a constructor",
+        Some((Work::Restore | Work::GoBack(_) | Work::Carry, _)) => "from a save or a restore",
+        Some((_, 1)) => "one deep",
+        Some((_, 2)) => "two deep",
+        Some(_) => "three deep",
+    };
+    cx.count(Section::Client, name);
+    if is_from_hook {
+        cx.count(Section::Client, "from a hook's call");
     }
 }

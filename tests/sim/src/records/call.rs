@@ -1,8 +1,10 @@
 //! One call: what was asked, where it went, and what each rank made of it.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Duration;
 
+use rankwise_core::group::Issuer;
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::failure::Failure;
 use rankwise_proto::ids::ObjectId;
@@ -20,6 +22,8 @@ pub struct CallSpec {
     pub routing: Routing,
     /// The size that it was cut for.
     pub world_size: usize,
+    pub issuer: Issuer,
+    /// A hook has made it, or a call that a hook has made.
     pub is_from_hook: bool,
     pub retry: bool,
     pub limit: Option<usize>,
@@ -40,10 +44,12 @@ struct OnRank {
 }
 
 /// How things stood when a call was made.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Moment {
-    /// The latest loss that its object's callers had read of.
+    /// The latest loss of its object that its caller had read of.
     pub known_loss: Option<LossNumber>,
+    /// Those for which it must not be refused.
+    pub spent_losses: BTreeSet<LossNumber>,
     /// The latest that the program had put behind it, by taking the object to a state of its choice.
     pub settled_loss: Option<LossNumber>,
     pub next_loss: LossNumber,
@@ -65,6 +71,10 @@ pub struct CallRecord {
     pub is_halted: bool,
     stopped_after: Option<u64>,
     is_said_not_to_run: bool,
+    /// Its caller has taken its outcome, or dropped it.
+    pub is_unwanted: bool,
+    /// The gateway has dropped all chunks of its call.
+    pub is_withdrawn: bool,
 }
 
 impl CallRecord {
@@ -80,6 +90,8 @@ impl CallRecord {
             is_halted: false,
             stopped_after: None,
             is_said_not_to_run: false,
+            is_unwanted: false,
+            is_withdrawn: false,
         }
     }
 
@@ -88,6 +100,7 @@ impl CallRecord {
     }
 
     pub fn on_sent(&mut self, recipients: Vec<Recipient>) {
+        check!(Cancelled, !self.is_withdrawn, "call {} goes out after it was withdrawn", self.number);
         self.recipients = recipients;
     }
 
@@ -157,6 +170,7 @@ impl CallRecord {
             && report.kind == ErrorKind::Method
             && self.answers(rank)
             && !self.is_halted
+            && !self.spec.behaviour.nesting.is_some_and(|nesting| nesting.passes_failure_on)
         {
             let read = self.ranks[rank].items_read;
             check!(

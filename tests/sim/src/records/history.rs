@@ -4,12 +4,14 @@ mod restarts;
 
 use std::time::Duration;
 
+use rankwise_core::group::Issuer;
 use rankwise_proto::error::{ErrorKind, Report};
-use rankwise_proto::ids::ObjectId;
+use rankwise_proto::ids::{ClientId, ObjectId};
 use rankwise_proto::schema::Language;
 use rankwise_proto::state::StateLayout;
 
 use super::call::{CallRecord, CallSpec, Moment};
+use super::knowledge::{Knowledge, LossNews};
 use super::losses::{Cause, LossNumber, Losses};
 use super::objects::{Instance, ObjectRecord};
 use super::processes::ProcessRecord;
@@ -109,9 +111,15 @@ impl History {
     }
 
     pub fn add_call(&mut self, spec: CallSpec) -> CallNumber {
-        let (number, object) = (self.next_call(), &self.objects[spec.object.0 as usize]);
+        let (number, object) = (self.next_call(), &mut self.objects[spec.object.0 as usize]);
+        // The driver's first call is the spawn. A client cannot rely on a state from before its own first.
+        let knowledge = object.callers.entry(spec.issuer.client()).or_insert_with(|| Knowledge {
+            latest_loss: self.losses.last_accepted(),
+            spent: self.losses.accepted().collect(),
+        });
         let made = Moment {
-            known_loss: object.known_loss(),
+            known_loss: knowledge.latest_loss,
+            spent_losses: knowledge.spent.clone(),
             settled_loss: object.settled_loss(),
             next_loss: self.losses.count(),
             next_process: self.next_process(),
@@ -178,8 +186,18 @@ impl History {
         }
     }
 
-    /// A caller has read this error.
-    pub fn on_error(&mut self, now: Duration, number: CallNumber, report: &Report) {
+    /// Whether any call's timeout runs out just then.
+    pub fn is_a_deadline(&self, time: Duration) -> bool {
+        self.calls.iter().any(|call| call.spec.deadline == Some(time))
+    }
+
+    pub fn on_told(&mut self, caller: Option<ClientId>, news: LossNews) {
+        self.object(news.object).callers.entry(caller).or_default().learn(news);
+    }
+
+    /// The driver has taken this error. Gives what a client will learn from it, if it reads it.
+    pub fn on_error(&mut self, now: Duration, number: CallNumber, report: &Report) -> Option<LossNews> {
+        let mut news = None;
         let spec = self.calls[number].spec.clone();
         let says_not_run = report.message.ends_with("will not run") || report.kind == ErrorKind::Restarted;
         if says_not_run {
@@ -189,7 +207,7 @@ impl History {
                 call.on_said_not_to_run(report);
             }
         }
-        let (cause, made) = (Cause::of(report), self.calls[number].made);
+        let (cause, made) = (Cause::of(report), self.calls[number].made.clone());
         if report.message.contains("because it was cut for") {
             check!(Resized, !spec.routing.suits_any_size(&self.scenario), "call {number} fails: {report}");
             // One that ran across a resize cannot run again after a later loss.
@@ -202,7 +220,11 @@ impl History {
             check!(Settled, !is_settled, "call {number} is refused for a restart that is settled: {report}");
             // What a hook has read is no news to the object's callers.
             if !spec.is_from_hook {
-                self.object(spec.object).on_told(loss);
+                let is_refusal =
+                    report.kind == ErrorKind::Restarted && cause == Cause::Loss(loss) && !spec.retry;
+                let is_repeated = is_refusal && made.spent_losses.contains(&loss);
+                check!(ToldOnce, !is_repeated, "call {number} is refused for what is no news: {report}");
+                news = Some(LossNews { object: spec.object, loss, is_refusal });
             }
             if cause == Cause::RequestedRestart {
                 let since = self.losses.requests().iter().find(|&&request| request >= made.next_loss);
@@ -218,9 +240,15 @@ impl History {
             let is_true = match report.kind {
                 ErrorKind::Timeout => spec.deadline.is_some_and(|deadline| deadline <= now),
                 ErrorKind::Stopped => self.object(spec.object).is_stopped(),
+                // Whether it is a true one has been tried before.
+                ErrorKind::Deadlock => spec.issuer != Issuer::Driver,
                 _ => false,
             };
             check!(RightOutcome, is_true, "call {number} fails for no reason: {report}");
         }
+        if let Some(news) = news.take_if(|_| spec.issuer.client().is_none()) {
+            self.on_told(None, news);
+        }
+        news
     }
 }

@@ -142,6 +142,11 @@ impl Losses {
         is_within_budget
     }
 
+    /// Those that the group has acted on.
+    pub fn accepted(&self) -> impl Iterator<Item = LossNumber> {
+        (0..self.entries.len()).filter(|&number| self.entries[number].is_within_budget.is_some())
+    }
+
     pub fn is_any_accepted(&self) -> bool {
         self.entries.iter().any(|entry| entry.is_within_budget.is_some())
     }

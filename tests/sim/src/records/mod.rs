@@ -2,6 +2,7 @@
 
 mod call;
 mod history;
+mod knowledge;
 mod losses;
 mod objects;
 mod processes;
@@ -10,6 +11,7 @@ mod traffic;
 
 pub use self::call::CallSpec;
 pub use self::history::History;
+pub use self::knowledge::LossNews;
 pub use self::losses::{Cause, LossRecord};
 pub use self::objects::Instance;
 pub use self::resizes::Step;

@@ -1,9 +1,11 @@
 //! One spawn: how far it has come, which of its states were lost, and what its callers know of that.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use rankwise_proto::ids::ClientId;
 use rankwise_proto::state::StateLayout;
 
+use super::knowledge::Knowledge;
 use super::losses::LossNumber;
 use crate::check::check;
 use crate::states::Taken;
@@ -39,7 +41,8 @@ pub struct ObjectRecord {
     /// The processes in which calls have changed it.
     changed_in: BTreeSet<ProcessNumber>,
     lost_states: Vec<LostState>,
-    known_loss: Option<LossNumber>,
+    /// By client, with `None` for the driver.
+    pub(super) callers: BTreeMap<Option<ClientId>, Knowledge>,
     settled_loss: Option<LossNumber>,
     /// With the call that took or restored it.
     snapshot: Option<(CallNumber, Taken)>,
@@ -74,6 +77,10 @@ impl ObjectRecord {
 
     pub(super) fn revive(&mut self, next_loss: LossNumber) {
         self.is_given_up = false;
+        // This restart is told with the loss for which the object was given up.
+        for knowledge in self.callers.values_mut() {
+            knowledge.spent.clear();
+        }
         self.built_before = Some(next_loss);
     }
 
@@ -106,17 +113,11 @@ impl ObjectRecord {
         earlier.map(|lost| lost.loss).max()
     }
 
-    pub(super) fn on_told(&mut self, loss: LossNumber) {
-        self.known_loss = self.known_loss.max(Some(loss));
-    }
-
-    pub(super) fn known_loss(&self) -> Option<LossNumber> {
-        self.known_loss
-    }
-
     pub(super) fn on_settled(&mut self, loss: Option<LossNumber>) {
         self.settled_loss = loss;
-        self.known_loss = self.known_loss.max(loss);
+        for knowledge in self.callers.values_mut() {
+            knowledge.latest_loss = knowledge.latest_loss.max(loss);
+        }
     }
 
     pub(super) fn settled_loss(&self) -> Option<LossNumber> {

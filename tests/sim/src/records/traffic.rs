@@ -40,6 +40,8 @@ pub struct SentCall {
     pub needs_idle_ranks: bool,
     /// When it went out, or its latest item came in.
     pub last_news: Duration,
+    /// The ranks that have been told that nobody waits for it.
+    pub cancelled_on: Vec<usize>,
 }
 
 #[derive(Clone, Default)]
@@ -95,6 +97,27 @@ impl Traffic {
 
     pub fn number_of(&self, id: CallId) -> Option<CallNumber> {
         self.calls.get(&id.slot()).filter(|(holder, _)| *holder == id)?.1.number
+    }
+
+    pub fn is_on_rank(&self, id: CallId, rank: usize) -> bool {
+        self.calls.get(&id.slot()).is_some_and(|(holder, call)| *holder == id && call.ranks.contains(&rank))
+    }
+
+    pub fn on_cancelled(&mut self, id: CallId, rank: usize) {
+        if let Some((_, call)) = self.calls.get_mut(&id.slot()).filter(|(holder, _)| *holder == id) {
+            call.cancelled_on.push(rank);
+        }
+    }
+
+    pub fn check_cancelled(&self, number: CallNumber) {
+        for (_, call) in self.calls.values().filter(|(_, call)| call.number == Some(number)) {
+            let untold = call.ranks.iter().find(|rank| !call.cancelled_on.contains(rank));
+            check!(
+                Cancelled,
+                untold.is_none(),
+                "rank {untold:?} is not told that call {number} is withdrawn"
+            );
+        }
     }
 
     /// Returns whether the call's last rank has now answered.

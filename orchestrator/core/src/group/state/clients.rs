@@ -7,6 +7,7 @@ use rankwise_proto::ids::{ClientCall, ClientId, ObjectId};
 use rankwise_proto::schema::{Name, WorkerSchema};
 
 use super::super::call::Stage;
+use super::super::io::StartId;
 use super::super::submission::{CallKey, Issuer};
 use super::super::waits;
 use super::GroupState;
@@ -55,7 +56,7 @@ impl<P: Clone + Default> GroupState<P> {
         self.table.iter().any(|call| call.submission.issuer != Issuer::Driver && call.is_awaited())
     }
 
-    /// Whether ranks have the call, and another waits that might go if they did not.
+    /// Whether ranks have the call, and another call or a resize waits that might go if they did not.
     pub fn holds_up_others(&self, key: CallKey) -> bool {
         let call = self.table.get(key);
         let is_behind = |other: CallKey| {
@@ -64,12 +65,19 @@ impl<P: Clone + Default> GroupState<P> {
         let is_exclusive = call.submission.scheduling.concurrent.is_none();
         self.table.id_of(key).is_some()
             && (self.table.admission.has_queued()
+                || self.resize.is_some()
                 || is_exclusive && self.table.admission.in_flight().into_iter().any(is_behind))
+    }
+
+    /// One of the objects of [`RunHooks`](crate::group::ProcessAction::RunHooks) is through. Its hook may now run for
+    /// another start, which the ranks of this one do not wait for.
+    pub fn on_hook_ended(&mut self, start: StartId, object: ObjectId) {
+        self.hook_runs.end(start, object);
     }
 
     /// Says what each pending call waits for.
     pub fn add_waits(&self, graph: &mut WaitGraph) {
-        waits::add(graph, &self.settings.name, &self.table, &self.objects.hooked());
+        waits::add(graph, &self.settings.name, &self.table, self.resize.as_ref(), &self.hook_runs);
     }
 
     /// Fails the call that a [`Circle`](crate::deadlock::Circle) names, unless it has an outcome by now.

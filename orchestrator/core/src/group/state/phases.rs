@@ -162,6 +162,7 @@ impl<P: Clone + Default> GroupState<P> {
         }
         self.table.admission.loads.set_availability(ranks, Availability::Hooks);
         self.table.admit();
+        self.hook_runs.begin(start, ranks, &objects);
         self.actions.push_back(ProcessAction::RunHooks { start, objects });
         true
     }

@@ -151,7 +151,8 @@ impl<P: Clone + Default> GroupState<P> {
             if self.objects.absence(object.id).is_some() {
                 continue;
             }
-            self.objects.spread_notice(&object, resize.to);
+            // If the new processes fail, these states are cut for the old size.
+            self.objects.spread_notice(&object, resize.to.max(resize.from));
             let Some(call) = snapshot_call(object.id, &object.schema, resize.from, None) else { continue };
             // As a retry, it neither is refused for the news of a restart nor takes that from the callers.
             let key = self.table.insert(Submission { kind: CallKind::Retry, ..call });
@@ -164,20 +165,15 @@ impl<P: Clone + Default> GroupState<P> {
     }
 
     fn take_states(&mut self, resize: &mut Resize<P>) -> Step {
-        let Stage::Saving { calls, last, losses } = &mut resize.stage else { return Ok(false) };
-        if *losses != self.table.losses {
+        let Stage::Saving { last, losses, .. } = resize.stage else { return Ok(false) };
+        if losses != self.table.losses {
             let problem = "a replica was lost while the states were being taken; resize again";
             return Err(Box::new(Report::new(ErrorKind::WorkerLost, problem)));
         }
-        let is_in_the_way = |call: &call::PendingCall<P>| match call.stage {
-            _ if call.sequence > *last => false,
-            call::Stage::Queued => resize.way == Way::Restart || call.submission.world_size != resize.to,
-            call::Stage::Sent(_) => resize.way == Way::Restart || call.submission.kind == CallKind::Build,
-            call::Stage::Over => false,
-        };
-        if self.table.iter().any(is_in_the_way) {
+        if self.table.iter().any(|call| resize.waits_for(call, last)) {
             return Ok(false);
         }
+        let Stage::Saving { calls, .. } = &mut resize.stage else { return Ok(false) };
         // Only now is it known which objects were built, and so whose failure to give a state matters.
         while let Some((_, key)) = calls.last() {
             let Some((outcome, _)) = self.table.take_outcome(*key) else { return Ok(false) };

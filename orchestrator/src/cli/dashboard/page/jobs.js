@@ -9,7 +9,7 @@ const STATES = ["idle", "running", "waiting", "straggling", "unresponsive", "sta
 
 function output(lines) {
   if (!lines?.length) return element("p", "faint", lines ? "It has printed nothing." : "Its output is not known yet.");
-  return element("pre", "output", lines.map(plain).map((line) => keyed(line, element("div", "", line))));
+  return element("pre", "output", element("div", "", lines.map(plain).map((line) => keyed(line, element("div", "", line)))));
 }
 
 function details(rank, metrics) {

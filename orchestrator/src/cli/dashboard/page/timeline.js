@@ -5,7 +5,7 @@ import { clock, duration, isSuspect, waitingFor } from "./words.js";
 
 const WINDOW_MICROS = 20e6;
 const MOST_LANES = 48;
-const NARROWEST_BAR_PIXELS = 10;
+const NARROWEST_BAR_PIXELS = 6;
 
 // Neighbours that would each be too narrow to see become one span.
 function joinNarrow(spans, grain) {
@@ -27,7 +27,7 @@ function lane(rank, losses, now, grain) {
   const percent = (moment) => Math.max(0, 100 - (100 * (now - moment)) / WINDOW_MICROS);
   const bar = (key, state, name, start, length) => {
     const [from, to] = [start, start + length].map(percent);
-    const made = titled(element("div", `bar ${state}`, length > 4 * grain && name), `${name}: ${duration(length / 1e6)}`);
+    const made = titled(element("div", `bar ${state}`, length > 7 * grain && name), `${name}: ${duration(length / 1e6)}`);
     Object.assign(made.style, { left: `${from}%`, width: `${to - from}%` });
     return to > 0 && keyed(key, made);
   };

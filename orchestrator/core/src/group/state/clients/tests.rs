@@ -4,24 +4,64 @@ use rankwise_proto::error::ErrorKind;
 use rankwise_proto::ids::{CallId, CallNumber};
 use rankwise_proto::mesh::Axis;
 use rankwise_proto::messages::worker::{Activity, CallWait, Wait};
+use rankwise_proto::state::StateLayout;
 
 use super::super::super::fixtures::*;
-use super::super::super::io::GroupEvent;
-use super::super::super::submission::{CallKey, Submission};
+use super::super::super::io::{GroupEvent, RankEvent, Reach, StartId};
+use super::super::super::submission::{CallKey, CallKind, Submission};
 use super::super::bench::Bench;
 use super::*;
 use crate::deadlock::find_circles;
+use crate::group::WINDOW;
 
 /// One group, whose ranks call it back. Each rank is the client of its own number.
 struct Job {
     bench: Bench,
-    ranks: [Activity; 2],
+    ranks: [Activity; 4],
     calls: u64,
 }
 
 impl Job {
     fn new() -> Self {
-        Self { bench: Bench::serving(1, false), ranks: Default::default(), calls: 0 }
+        Self::on(Bench::serving(1, false))
+    }
+
+    fn on(bench: Bench) -> Self {
+        Self { bench, ranks: Default::default(), calls: 0 }
+    }
+
+    /// Two replicas have been built for a resize, whose switch is next.
+    fn growing() -> Self {
+        let mut bench = Bench::with_layout(1, true, StateLayout::Replicated);
+        bench.group.resize(millis(0), 4);
+        bench.actions();
+        for start in [StartId(bench.start.0 - 1), bench.start] {
+            bench.start = start;
+            bench.started();
+        }
+        assert_eq!(bench.answer(), ["pause"]);
+        Self::on(bench)
+    }
+
+    fn with_hooks_of_replica_1() -> Self {
+        let mut bench = Bench::serving(1, true);
+        bench.group.add_hook(OBJECT);
+        bench.replace_replica(1);
+        assert_eq!(bench.answer(), ["hooks"]);
+        Self::on(bench)
+    }
+
+    /// The hook's call is behind a function of rank 0, which has called rank 1.
+    fn wait_for_replica_1_in_hook(&mut self) {
+        let outer = self.run(call_to(&[0]));
+        self.run(Submission { issuer: Issuer::Hook(OBJECT), ..from_hook(call_to(&[0])) });
+        self.call((0, outer), named("g", retry_to(&[1])));
+    }
+
+    fn signal(&mut self, start: StartId, rank: usize) {
+        let signalled =
+            GroupEvent::Signalled { start, replica: rank, cause: loss_of(rank), reach: Reach::Rank };
+        assert_eq!(self.bench.tell(0, signalled), ["stop Drain 5s"]);
     }
 
     /// A call that goes to the ranks at once.
@@ -187,6 +227,116 @@ fn a_hook_that_waits_for_a_call_which_waits_for_the_restart_is_a_circle() {
     let inner = job.call((0, of_hook), named("g", retry_to(&[1])));
     assert_eq!(job.circles()[0][1], "`g` in the queue is behind the `on_restart` hook");
     assert_eq!(job.error_of(inner), Some(ErrorKind::Deadlock));
+}
+
+#[test]
+fn a_hook_is_waited_for_even_after_its_object_is_stopped() {
+    let mut job = Job::with_hooks_of_replica_1();
+    job.wait_for_replica_1_in_hook();
+    job.bench.group.destroy(OBJECT);
+    assert_eq!(job.circles()[0][1], "`g` in the queue is behind the `on_restart` hook");
+}
+
+#[test]
+fn a_replica_does_not_wait_for_a_hook_that_has_ended_for_its_own_start() {
+    for (is_its_own, circles) in [(true, 0), (false, 1)] {
+        let mut job = Job::with_hooks_of_replica_1();
+        let start = StartId(job.bench.start.0 + u64::from(!is_its_own));
+        job.bench.group.on_hook_ended(start, OBJECT);
+        job.wait_for_replica_1_in_hook();
+        assert_eq!(job.circles().len(), circles);
+    }
+}
+
+#[test]
+fn a_call_that_waits_for_a_drain_which_waits_for_its_caller_is_a_circle() {
+    let mut job = Job::new();
+    let outer = job.run(call_to(&[0]));
+    job.signal(job.bench.start, 0);
+    job.call((0, outer), named("g", call_to(&[1])));
+    assert_eq!(job.circles()[0][1], "`g` in the queue is behind `f` on rank 0");
+}
+
+#[test]
+fn a_replica_whose_restart_a_drain_has_given_up_is_not_back_before_that_ends() {
+    let mut job = Job::on(Bench::serving(1, true));
+    let first_start = job.bench.start;
+    job.bench.lose(1);
+    let outer = job.run(call_to(&[0]));
+    job.call((0, outer), named("g", retry_to(&[1])));
+    assert!(job.circles().is_empty());
+    job.signal(first_start, 0);
+    assert_eq!(job.circles()[0][1], "`g` in the queue is behind `f` on rank 0");
+}
+
+#[test]
+fn an_added_replica_waits_for_the_states_and_those_for_the_calls_before_them() {
+    let mut job = Job::growing();
+    let outer = job.run(call_to(&[0]));
+    job.bench.tell(0, GroupEvent::CuttingPaused);
+    job.call((0, outer), Submission { world_size: 4, ..named("g", call_to(&[3])) });
+    let steps = ["`g` in the queue is behind `save` on rank 0", "`save` on rank 0 is behind `f` on rank 0"];
+    assert_eq!(job.circles()[0][1..], steps);
+}
+
+#[test]
+fn a_rank_that_is_restored_still_waits_for_those_that_came_with_it() {
+    let mut job = Job::growing();
+    job.bench.tell(0, GroupEvent::CuttingPaused);
+    assert_eq!(job.bench.answer(), ["send [2, 3]"]);
+    let restore = job.bench.unanswered[0].1;
+    job.bench.group.handle_rank(millis(0), 3, restore, RankEvent::Done(0));
+    job.call((2, restore), Submission { world_size: 4, ..named("g", call_to(&[3])) });
+    assert_eq!(job.circles()[0][1], "`g` in the queue is behind `load` on rank 2");
+}
+
+#[test]
+fn a_full_window_is_no_circle_while_another_call_can_make_room() {
+    let mut job = Job::new();
+    let outer = job.run(Submission { size: 1, ..call_to(&[0]) });
+    job.run(Submission { size: WINDOW - 1, ..call_to(&[1]) });
+    job.call((0, outer), Submission { size: 1, ..call_to(&[1]) });
+    assert_eq!(job.bench.unanswered.len(), 2);
+    assert!(job.circles().is_empty());
+}
+
+#[test]
+fn a_call_behind_one_that_lacks_room_is_in_no_circle_while_that_may_yet_be_passed() {
+    for (has_concurrent_before, circles) in [(false, 1), (true, 0)] {
+        let mut job = Job::on(Bench::serving(1, true));
+        job.bench.lose(1);
+        let outer = job.run(Submission { size: WINDOW, ..call_to(&[0]) });
+        if has_concurrent_before {
+            job.bench.group.submit(Submission { kind: CallKind::Retry, ..concurrent_to(&[0, 1], 1, 9) });
+        }
+        job.bench.group.submit(Submission { size: 1, ..call_to(&[0]) });
+        job.call((0, outer), Submission { kind: CallKind::Retry, ..concurrent_to(&[1], 2, 9) });
+        assert_eq!(job.circles().len(), circles);
+    }
+}
+
+#[test]
+fn a_call_that_a_resize_waits_for_holds_up_others() {
+    let mut bench = Bench::with_layout(1, true, StateLayout::Replicated);
+    let key = bench.group.submit(concurrent_to(&[1], 1, 9));
+    bench.actions();
+    assert!(!bench.group.holds_up_others(key));
+    bench.group.resize(millis(0), 1);
+    assert_eq!(bench.actions(), ["pause"]);
+    assert!(bench.tell(0, GroupEvent::CuttingPaused).is_empty());
+    assert!(bench.group.holds_up_others(key));
+}
+
+#[test]
+fn a_call_that_has_failed_on_one_rank_keeps_that_error() {
+    let mut job = Job::new();
+    let outer = job.run(call_to(&[0]));
+    let inner = job.call((0, outer), call_to(&[0, 1]));
+    let id = job.bench.unanswered.last().unwrap().1;
+    job.bench.group.handle_rank(millis(0), 1, id, RankEvent::Failed(failure("no")));
+    assert!(job.circles().is_empty());
+    job.bench.tell(200, GroupEvent::Timeout);
+    assert_eq!(job.error_of(inner), Some(ErrorKind::Method));
 }
 
 #[test]

@@ -47,6 +47,23 @@ fn a_restart_cuts_the_state_anew_and_then_runs_the_calls_that_were_cut_for_it() 
 }
 
 #[test]
+fn the_news_of_a_restart_follows_the_states_to_the_old_size_too() {
+    let mut bench = Bench::with_layout(1, true, Sharded);
+    bench.replace_replica(0);
+    bench.answer();
+    bench.group.resize(millis(1000), 1);
+    assert_eq!(bench.actions(), ["pause"]);
+    assert_eq!(bench.tell(1000, GroupEvent::CuttingPaused), ["send [0, 1]"]);
+    bench.answer_with(5);
+    bench.stopped();
+    bench.lose(0);
+    bench.stopped();
+    bench.tell(60_000, GroupEvent::Timeout);
+    assert_eq!(bench.started_size, 2);
+    assert_eq!(bench.error_of(call_to(&[1])), Some(ErrorKind::Restarted));
+}
+
+#[test]
 fn new_processes_that_fail_give_way_to_the_old_size_with_its_state() {
     let mut bench = restarted_for(3);
     assert_eq!(bench.lose(2), ["stop Abandon 1s"]);
