@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import operator
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, ParamSpec, Protocol, Self, TypeVar
@@ -226,7 +225,9 @@ class WithOptions:
         on_rank: Runs on that rank alone, as on a group of one.
         progress: A `fn(done, total)` or a tqdm bar, for the items of a "balance" call. It runs while the caller waits.
         """
-        changed = copy.copy(self)
+        # Not by `copy.copy`, which would go the way of a pickle.
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self))
         changed._options = (self._options or CallOptions()).updated(timeout, on_rank, progress)
         return changed
 

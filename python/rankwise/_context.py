@@ -2,7 +2,7 @@
 
 import contextvars
 import os
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 from . import _native
 from ._arrays import is_tensor
@@ -104,7 +104,8 @@ class Context:
 
         A tensor of one element will do, but reading one from a GPU waits for that GPU.
         """
-        self._context.metric(name, value.detach() if is_tensor(value) else value)
+        number: Any = value
+        self._context.metric(name, number.detach() if is_tensor(number) else number)
 
     def __repr__(self) -> str:
         return f"Context(rank={self.rank}, world_size={self.world_size}, device={self.device!r})"

@@ -41,7 +41,7 @@ class DescribedFunction:
         """The ranks do, which have the code."""
 
 
-class _RustMethod(Method[..., Any]):
+class RustMethod(Method[..., Any]):
     """Rust takes all of its arguments, by position."""
 
     def __init__(self, group: _native.Group, position: int, description: "_native.Description") -> None:
@@ -58,5 +58,5 @@ class _RustMethod(Method[..., Any]):
 
 def method_of(group: _native.Group, position: int, description: "_native.Description") -> Method[..., Any]:
     if description["is_rust"]:
-        return _RustMethod(group, position, description)
+        return RustMethod(group, position, description)
     return Method(group, position, DescribedFunction(description))

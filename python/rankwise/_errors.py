@@ -61,6 +61,7 @@ class Error(Exception):
     log_file: str | None = None
     """The file, on the blamed rank's node, that has its whole output."""
     _report: bytes | None = None
+    _message: str | None = None
 
     def __init__(self, text: str, kind: ErrorKind = ErrorKind.METHOD) -> None:
         super().__init__(text)

@@ -42,6 +42,10 @@ def _text(exception: BaseException) -> str:
 
     report = traceback.TracebackException.from_exception(exception)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PACKAGE)]
+    if isinstance(exception, Error) and exception._message is not None and exception.rank is not None:
+        # Whoever gets it is told the group and the rank apart, and the message has the callee's own traceback.
+        text = f"{exception._message}\nCalled from (most recent call last):\n{''.join(report.stack.format())}"
+        return text.rstrip().encode(errors="backslashreplace").decode()
     # The first line stands for the failure where several are listed.
     headline = f"{type(exception).__name__}: {report}".splitlines()[0].removesuffix(": ")
     text = "".join(report.format()).rstrip().removeprefix(headline).removeprefix("\n")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copyreg
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._calls import Method
-from ._described import method_of
+from ._calls import CallOptions, Method
+from ._described import RustMethod, method_of
 from ._errors import Error, ErrorKind
 
 if TYPE_CHECKING:
@@ -131,6 +132,21 @@ def new_handle(native: _native.Group, worker: Worker) -> Any:
 def handle_from(stub: bytes) -> Any:
     """One that has travelled. It asks the driver for each function when that is first used."""
     return _handle(Group(_native.Group.from_stub(stub), None), {})
+
+
+def _method_from(stub: bytes, position: int, options: CallOptions | None) -> Method[..., Any]:
+    native = _native.Group.from_stub(stub)
+    method = method_of(native, position, native.functions()[position])
+    method._options = options
+    return method
+
+
+def _reduce_method(method: Method[..., Any]) -> tuple[Any, ...]:
+    return _method_from, (method._group.to_stub(), method._position, method._options)
+
+
+copyreg.pickle(Method, _reduce_method)
+copyreg.pickle(RustMethod, _reduce_method)
 
 
 def attach(name: str) -> Any:

@@ -35,6 +35,7 @@ fn build(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
     let fields = PyDict::new(py);
     fields.set_item("exception", report.exception.take().as_deref())?;
     fields.set_item("report", encode_message(&report)?)?;
+    fields.set_item("_message", &report.message)?;
     fields.set_item("rank", error.rank())?;
     fields.set_item("group", error.group())?;
     fields.set_item("function", error.function())?;

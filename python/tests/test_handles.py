@@ -102,6 +102,12 @@ def test_a_worker_calls_as_the_driver_does(job):
     }
 
 
+def test_one_function_of_a_handle_travels_with_its_options(job):
+    _, tool, agent = job
+    assert agent.one(lambda score: score(["ab"]), tool.lengths) == [2]
+    assert len(agent.one(lambda note: note("n"), tool.note.options(on_rank=1))) == 1
+
+
 def test_coroutines_and_threads_call_too(job):
     _, tool, agent = job
 
@@ -122,6 +128,9 @@ def test_an_error_keeps_its_rank_and_its_exception_through_a_caller(job):
     with fails("METHOD", "no such tool", "`Tool.refuse`", group="tool", rank=0) as caught:
         agent.with_tool(lambda tool: tool.refuse())
     assert isinstance(caught.value.__cause__, KeyError)
+    text = str(caught.value)
+    assert text.splitlines()[0].endswith("in `Agent.with_tool`: KeyError: 'no such tool'")
+    assert [text.count(part) for part in ("in refuse", "Called from", "whole output")] == [1, 1, 1]
     with fails("METHOD", "the handle of `Tool` has no `absent`", "'lengths'", group="agent"):
         agent.with_tool(lambda tool: tool.absent())
     with fails("METHOD", "`stop` works only in the driver"):

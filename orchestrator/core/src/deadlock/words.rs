@@ -48,9 +48,9 @@ pub(super) fn report(graph: &WaitGraph, way: &[(VertexId, Reason)]) -> Report {
     if steps.len() > MOST_STEPS {
         message += &format!("\n    and so on, for {} more steps", steps.len() - MOST_STEPS);
     }
-    let advice =
-        "make the functions `concurrent` and await their calls, or do not wait for one of these calls";
-    let report = Report::new(ErrorKind::Deadlock, message).note(advice);
+    // In the message, which unlike a note is kept when a function passes the error on.
+    message += "\n  make the functions `concurrent` and await their calls, or do not wait for one of these calls";
+    let report = Report::new(ErrorKind::Deadlock, message);
     let first_rank = steps.iter().find_map(|(subject, _)| match subject {
         Subject::Function { group, rank, .. } => Some((group, *rank)),
         _ => None,

@@ -26,7 +26,7 @@ async fn workers_and_programs_call_a_group_of_the_other_language() {
     cluster.publish(&format!("{name} native"), &native).await.unwrap();
     cluster.publish(&format!("{name} subject"), &subject).await.unwrap();
     let code = "native, subject = (rw.attach(f'{sys.argv[1]} {which}') for which in ['native', 'subject'])
-print(native.total([1.5, 2.0]), ''.join(subject.spell('word')))";
+print(native.total([1.5, 2.0]), ''.join(letter for _, letter in zip(range(4), subject.spell('word'))))";
     assert_eq!(python(code, &name).finish(), (Some(0), "3.5 word\n".to_owned()));
 }
 
@@ -71,5 +71,5 @@ with rw.Cluster(cpu=2) as cluster:
     let tokens: Vec<String> = engine.tokens("one two".into()).await.unwrap().try_collect().await.unwrap();
     assert_eq!(tokens, ["one", "two"]);
     assert_eq!(engine.doubled(Buffer::from_slice(&[1, 2, 3])).await.unwrap()[..], [2, 4, 6]);
-    assert_says!(rankwise::attach::<MistakenGroup>(&name).await.unwrap_err(), "`Mistaken::doubled`");
+    assert_says!(rankwise::attach::<MistakenGroup>(&name).await.unwrap_err(), "`Engine.doubled`", "(numbers, extra) here");
 }

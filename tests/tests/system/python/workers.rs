@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use rankwise::{Buffer, Context, Error, ReduceOp, Remote, Split, Stream, worker};
 use serde::{Deserialize, Serialize};
 
@@ -174,7 +174,7 @@ impl Native {
     #[function(execute = "first")]
     async fn use_python(subject: SubjectGroup) -> Result<(Vec<usize>, String), Error> {
         let lengths = subject.lengths(vec!["a".into(), "bb".into(), "ccc".into()], Vec::new()).await?;
-        Ok((lengths, subject.spell("word".into()).await?.try_collect().await?))
+        Ok((lengths, subject.spell("word".into()).await?.take(4).try_collect().await?))
     }
 
     #[function(collect = "flatten")]
