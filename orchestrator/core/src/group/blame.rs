@@ -79,7 +79,7 @@ pub(super) fn failed<P>(call: &PendingCall<P>, group: &str) -> Option<Report> {
         }
         let what = if failure.kind == ErrorKind::Collective { "collective" } else { "call" };
         report.notes.push(match &origin.function {
-            Some(function) => format!("that was in `{function}`, and failed the {what} on {listed}"),
+            Some(function) => format!("that failed the {what} on {listed}, through its call of `{function}`"),
             None => format!("that failed the {what} on {listed}"),
         });
         // A failed rebuild is the loss of a rank of this group.
