@@ -14,6 +14,7 @@ from ._arrays import is_instance
 from ._calls import Call, WithOptions, finish, started
 from ._declarations import Function, Worker
 from ._errors import Error
+from ._exceptions import text_of
 from ._handles import Handle, new_handle
 from ._marks import DEFAULT_OPTIONS, DEFAULT_ROLE, OPTIONS, ROLES
 from ._node import init
@@ -58,7 +59,7 @@ def _read(config: str | os.PathLike[str] | Mapping[str, Any] | None, cpu: int | 
 
 def _shut_all_down() -> None:
     for cluster in list(_running):
-        cluster.shutdown()
+        cluster._end(getattr(sys, "last_value", None))
 
 
 def _show_all_output() -> None:
@@ -201,10 +202,16 @@ class Cluster:
         worker.constructor.check(args, kwargs)
         return new_handle(self._cluster.spawn(worker.as_object(), worker.roles, role, args, kwargs).next(), worker)
 
+    def _end(self, exception: BaseException | None) -> None:
+        # One that names a rank is among the job's failures already.
+        if isinstance(exception, Exception) and not (isinstance(exception, Error) and exception.rank is not None):
+            self._cluster.note_exception(f"the driver raised {text_of(exception)}")
+        self.shutdown()
+
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, _kind: object, exception: BaseException | None, _traceback: object) -> None:
         # A forked child has none that runs.
         if self in _running:
-            self.shutdown()
+            self._end(exception)

@@ -37,7 +37,7 @@ def _pickled(exception: BaseException) -> bytes | None:
     return None
 
 
-def _text(exception: BaseException) -> str:
+def text_of(exception: BaseException) -> str:
     import traceback
 
     report = traceback.TracebackException.from_exception(exception)
@@ -65,7 +65,7 @@ def failure_from(exception: BaseException) -> tuple[str, bytes | None, bytes | N
     inner = _framework_error(exception)
     # A failed call of the worker's own passes on what its callee raised.
     own = exception.__cause__ if inner is exception else exception
-    return _text(exception), None if own is None else _pickled(own), inner._report if inner else None
+    return text_of(exception), None if own is None else _pickled(own), inner._report if inner else None
 
 
 def error_from(kind: str, text: str, *, exception: bytes | None, report: bytes, **fields: object) -> Error:

@@ -40,7 +40,13 @@ def _combine(values: list[Any], weights: list[float], of_leaves: Callable[[list[
                 present, their_weights = columns.setdefault(key, ([], []))
                 present.append(field)
                 their_weights.append(weight)
-        return {key: _combine(*column, of_leaves) for key, column in columns.items()}
+        combined = {}
+        for key, column in columns.items():
+            try:
+                combined[key] = _combine(*column, of_leaves)
+            except BatchError as problem:
+                raise BatchError(f"under the key {key!r}, {problem}") from None
+        return combined
     if isinstance(first, (list, tuple)):
         fields = [_combine(list(field), weights, of_leaves) for field in zip(*values, strict=True)]
         return tuple_like(first, fields) if isinstance(first, tuple) else fields

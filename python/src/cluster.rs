@@ -168,6 +168,10 @@ impl Cluster {
         Ok(done(embedded::abort(self.get(py)?)))
     }
 
+    fn note_exception(&self, py: Python<'_>, text: String) -> PyResult<()> {
+        self.get(py).map(|cluster| embedded::note_exception(cluster, text))
+    }
+
     fn hurry(&self, py: Python<'_>) -> PyResult<()> {
         self.get(py).map(embedded::hurry)
     }

@@ -314,3 +314,5 @@ def test_maps_are_summed_and_averaged_key_by_key():
         probe = cluster.spawn(Probe)
         assert probe.summed(lambda rank: {"all": 7, rank % 2: 1}) == {"all": 21, 0: 2, 1: 1}
         assert probe.averaged(lambda part: {value % 2: value for value in part}, [2, 2, 8, 5]) == {0: 4.0, 1: 5.0}
+        with fails("METHOD", "under the key 'phase', a rank returned a value of type `str`"):
+            probe.summed(lambda rank: {"loss": 1.0, "phase": "train"})

@@ -2,7 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import pickle
+import time
 import uuid
 
 import numpy as np
@@ -125,11 +127,11 @@ def test_coroutines_and_threads_call_too(job):
 
 def test_an_error_keeps_its_rank_and_its_exception_through_a_caller(job):
     _, _, agent = job
-    with fails("METHOD", "no such tool", "`Tool.refuse`", group="tool", rank=0) as caught:
+    with fails("METHOD", "no such tool", "in `Agent.with_tool`", group="tool", rank=0) as caught:
         agent.with_tool(lambda tool: tool.refuse())
     assert isinstance(caught.value.__cause__, KeyError)
     text = str(caught.value)
-    assert text.splitlines()[0].endswith("in `Agent.with_tool`: KeyError: 'no such tool'")
+    assert text.splitlines()[0].endswith("in `Tool.refuse`: KeyError: 'no such tool'")
     assert [text.count(part) for part in ("in refuse", "Called from", "whole output")] == [1, 1, 1]
     with fails("METHOD", "the handle of `Tool` has no `absent`", "'lengths'", group="agent"):
         agent.with_tool(lambda tool: tool.absent())
@@ -154,6 +156,83 @@ def test_a_cancelled_function_cancels_its_calls(job, tmp_path, waits):
     eventually((tmp_path / "cancelled").exists)
 
 
+def test_a_task_with_a_fresh_context_outlives_the_function_that_made_it(job, tmp_path):
+    _, tool, agent = job
+
+    async def serve(tool):
+        async def background():
+            await asyncio.to_thread(eventually, lambda: request.is_cancelled)
+            return await tool.lengths.start(["abc"])
+
+        request = rw.context()
+        task = asyncio.create_task(background(), context=contextvars.Context())
+        (tmp_path / "begun").touch()
+        (tmp_path / str(await task)).touch()
+
+    call = agent.awaiting.start(serve, tool)
+    eventually((tmp_path / "begun").exists)
+    call.cancel()
+    eventually((tmp_path / "[3]").exists)
+
+
+def test_a_checkpoint_has_all_that_an_earlier_call_has_sent_to_another_group(tmp_path):
+    @rw.worker(group="buffer")
+    class Counter:
+        def __init__(self, other=None):
+            self.other, self.count = other, 0
+
+        @rw.function(execute="first")
+        def add(self, times=1):
+            for _ in range(times):
+                if self.other:
+                    time.sleep(0.01)
+                    self.other.add()
+                self.count += 1
+            return self.count
+
+        @rw.snapshot
+        def save(self):
+            return self.count
+
+        @rw.restore
+        def load(self, count):
+            self.count = count
+
+    with rw.Cluster(config({"checkpoint_dir": tmp_path}, buffer={"ranks": 1}, actor={"ranks": 1})) as cluster:
+        buffer = cluster.spawn(Counter)
+        actor = cluster.spawn_in("actor", Counter, buffer)
+        running = actor.add.start(50)
+        cluster.checkpoint(0)
+        running.result()
+        cluster.resume()
+        assert (actor.add(0), buffer.add(0)) == (50, 50)
+
+
+def test_a_slow_stream_is_ended_for_others_only_if_it_is_not_read():
+    @rw.worker
+    class Slow(Probe):
+        @rw.function(execute="first")
+        def items(self, pauses):
+            for pause in pauses:
+                time.sleep(pause)
+                yield pause
+
+    name = str(uuid.uuid4())
+    with rw.Cluster(cpu=1) as cluster:
+        own = cluster.spawn(Slow)
+        cluster.publish(name, own)
+        attached = rw.attach(name)
+        read = attached.items([0, 0, 4, 0])
+        next(read)
+        behind = own.echo.start(1)
+        assert (list(read), behind.result()) == ([0, 4, 0], 1)
+        unread = attached.items([0.1] * 1000)
+        next(unread)
+        assert own.echo.options(timeout=50)(2) == 2
+        with fails("STOPPED", "was not read for 3s"):
+            list(unread)
+
+
 def test_a_circle_is_an_error_and_a_call_that_nobody_waits_for_is_none(job):
     _, _, agent = job
 
@@ -164,10 +243,8 @@ def test_a_circle_is_an_error_and_a_call_that_nobody_waits_for_is_none(job):
         return await own.awaiting.start(asyncio.sleep, 0, "woke")
 
     def not_waiting(own):
-        import time
-
         own.echo.start(1)
-        time.sleep(1.6)
+        time.sleep(2.1)
 
     with fails("DEADLOCK", "`Agent.one` on rank 0 of group `agent` waits for its call of `Agent.echo`", group="agent"):
         agent.one(lambda own: own.echo(1), agent)
@@ -208,3 +285,22 @@ def test_a_second_program_attaches_without_the_class_and_streams(script):
     assert "ErrorKind.STOPPED" in client.output()
     with fails("CONFIG", "has published"):
         rw.attach(name)
+
+
+def test_a_dead_clients_call_is_cancelled_although_its_forked_child_lives(script, tmp_path):
+    name = str(uuid.uuid4())
+    with rw.Cluster(cpu=1) as cluster:
+        cluster.publish(name, cluster.spawn(Tool))
+        script(f"""
+            import os, pathlib, time
+            folder = pathlib.Path({str(tmp_path)!r})
+            call = rw.attach({name!r}).until_cancelled.start(folder)
+            awaited = folder / ("begun" if os.fork() else "over")
+            for _ in range(10_000):
+                if awaited.exists():
+                    break
+                time.sleep(0.01)
+            os._exit(0)
+        """)
+        eventually((tmp_path / "cancelled").exists)
+        (tmp_path / "over").touch()

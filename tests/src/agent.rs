@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use rankwise::{Buffer, Context, Error, ErrorKind, Pending, Remote, Split, Stream, worker};
 use serde::{Deserialize, Serialize};
 
@@ -33,13 +33,14 @@ pub enum Waiting {
 pub struct Agent {
     probe: Option<ProbeGroup>,
     started: Vec<Pending<Vec<()>>>,
+    unread: Option<Pending<String>>,
 }
 
 #[worker]
 impl Agent {
     fn new(probe: Option<ProbeGroup>) -> Result<Self, Error> {
         probe.as_ref().map(|probe| probe.echo(1).wait()).transpose()?;
-        Ok(Self { probe, started: Vec::new() })
+        Ok(Self { probe, started: Vec::new(), unread: None })
     }
 
     /// Calls the first of `hops` with the rest. The last does `act`.
@@ -71,16 +72,37 @@ impl Agent {
         Ok(1 + if let Waiting::Blocks = waiting { call.wait() } else { call.await }?)
     }
 
-    /// Starts a call of its own rank, and goes on for `length` without waiting for it.
+    /// Starts a call of its own rank, looks at it once, and goes on for `length` without waiting for it.
     #[function(execute = "first")]
     async fn start_own(&mut self, own: AgentGroup, length: Duration) {
-        self.started.push(own.pass(Vec::new(), Act::All(Vec::new())).on_rank(0).start().await);
+        let mut started = own.pass(Vec::new(), Act::All(Vec::new())).on_rank(0).start().await;
+        assert!((&mut started).now_or_never().is_none());
+        self.started.push(started);
         tokio::time::sleep(length).await;
     }
 
     #[function(execute = "first")]
     fn finish_own(&mut self) -> Result<usize, Error> {
         self.started.drain(..).map(|call| Ok(call.wait()?.len())).sum()
+    }
+
+    /// Starts a call with a result of `len` bytes.
+    #[function(execute = "first")]
+    async fn ask_for_text(&mut self, probe: ProbeGroup, len: usize) {
+        self.unread = Some(probe.exchange(String::new(), len).start().await);
+    }
+
+    /// Gives the length of that result.
+    #[function(execute = "first")]
+    fn read_text(&mut self) -> Result<usize, Error> {
+        Ok(self.unread.take().expect("a call").wait()?.len())
+    }
+
+    /// Makes so many calls at once, each with an argument of `len` bytes.
+    #[function(execute = "first")]
+    async fn send_texts(probe: ProbeGroup, count: usize, len: usize, timeout: Duration) -> Result<(), Error> {
+        let calls = (0..count).map(|_| probe.exchange("x".repeat(len), 0).timeout(timeout));
+        futures::future::try_join_all(calls).await.map(drop)
     }
 
     /// Notes `entry` with the probe that it was built with. Gives the lengths, or the kind of the error.

@@ -29,11 +29,12 @@ pub enum CallDrill {
     Cancellation,
     Circles,
     Resizes,
+    Bulk,
 }
 
 impl CallDrill {
     #[allow(missing_docs)]
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::EveryCall,
         Self::Remotes,
         Self::Order,
@@ -42,6 +43,7 @@ impl CallDrill {
         Self::Cancellation,
         Self::Circles,
         Self::Resizes,
+        Self::Bulk,
     ];
 
     /// Runs it on a cluster made from [`CONFIG`].
@@ -65,6 +67,7 @@ impl CallDrill {
             Self::Cancellation => cancellation(cluster, &agent, &server).await,
             Self::Circles => circles(cluster, &agent).await,
             Self::Resizes => resizes(cluster, &agent).await,
+            Self::Bulk => bulk(cluster, &agent).await,
         }?;
         agent.stop().await?;
         server.stop().await?;
@@ -214,7 +217,7 @@ async fn circles(cluster: &Cluster, agent: &AgentGroup) -> Result<(), Error> {
     );
 
     // Neither a long wait nor a call that nobody waits for is a circle.
-    let long = Duration::from_millis(1600);
+    let long = Duration::from_millis(2100);
     let slow = other.pass(vec![hop(&other, 1)], Act::Sleep(long)).on_rank(0).start().await;
     agent.start_own(agent.clone(), long).await?;
     assert_eq!(agent.finish_own().await?, 1);
@@ -232,4 +235,21 @@ async fn resizes(cluster: &Cluster, agent: &AgentGroup) -> Result<(), Error> {
     }
     drop(sizes);
     server.stop().await
+}
+
+async fn bulk(cluster: &Cluster, agent: &AgentGroup) -> Result<(), Error> {
+    let probe = ProbeGroup::spawn_in(cluster, "mesh", None).await?;
+    // More than the window holds.
+    agent.send_texts(probe.clone(), 5, 17 << 20, crate::PATIENCE).await?;
+
+    testing::freeze(&probe, 3).await?;
+    let late = agent.send_texts(probe.clone(), 1, 1 << 20, Duration::from_secs(3)).await.unwrap_err();
+    assert_eq!(blamed(&late), (ErrorKind::Timeout, Some("mesh"), Some(3)), "{late}");
+    testing::thaw(&probe, 3).await?;
+
+    // The callee's processes have ended by the time that its caller looks.
+    agent.ask_for_text(probe.clone(), 4 << 20).await?;
+    probe.stop().await?;
+    assert_eq!(agent.read_text().await?, 4 << 20);
+    Ok(())
 }

@@ -50,7 +50,8 @@ fn pack(
     values: impl Iterator<Item = syn::Ident>,
 ) -> TokenStream {
     let packed = arguments.iter().zip(values).map(|(argument, value)| {
-        let (name, codec) = (argument.name.unraw().to_string(), codec(&argument.ty));
+        // The same as the rank's, so that a type that cannot travel is one error.
+        let (name, codec) = (argument.name.unraw().to_string(), python_codec(&argument.ty));
         quote!(.put(#name, #codec, &#value)?)
     });
     quote!(#packer #(#packed)* .finish())
@@ -88,7 +89,7 @@ fn sliced_arguments(Function { signature, options, .. }: &Function) -> TokenStre
         None => quote!((&&&::rankwise::__private::Probe::<#ty>::NEW).tag()),
     });
     let columns = signature.arguments.iter().zip(&tags).map(|(Argument { name, ty, .. }, tag)| {
-        let (text, codec) = (name.unraw().to_string(), codec(ty));
+        let (text, codec) = (name.unraw().to_string(), python_codec(ty));
         let column = format_ident!("column", span = ty.span());
         quote!(#tag.#column(#text, #codec, #name))
     });

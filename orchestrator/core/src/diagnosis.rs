@@ -60,11 +60,12 @@ pub fn culprit<'a>(ranks: &'a [RankView], group: &str, rank: usize) -> Option<Cu
     let first_wait = any_wait(first)?;
     let mut seen = BTreeSet::new();
     let mut last = first;
-    let mut last_wait = first_wait;
+    let (mut last_wait, mut is_called) = (first_wait, false);
     while let Some(wait) = any_wait(last) {
         if !seen.insert((&last.group, last.rank)) {
             return None;
         }
+        is_called = wait_for_peer(last).is_none();
         last = by_name.get(&(&*wait.group, wait.rank))?;
         last_wait = wait;
     }
@@ -74,6 +75,8 @@ pub fn culprit<'a>(ranks: &'a [RankView], group: &str, rank: usize) -> Option<Cu
         (_, RankState::Starting) => "is starting".to_owned(),
         (_, RankState::Unresponsive) => "does not answer".to_owned(),
         (Some(function), _) => format!("has been in `{}` for {:.1}s", function.name, function.seconds),
+        // A timeout cancels that call before anybody has looked.
+        (None, _) if is_called => "had not answered it".to_owned(),
         (None, _) => "runs no function".to_owned(),
     };
     let note = format!(

@@ -6,8 +6,8 @@ use rankwise_proto::messages::metric::{MAX_METRIC_NAME, MAX_METRICS, MetricView,
 
 const MAX_POINTS: usize = 240;
 
-/// In microseconds, as are all times here.
-const FINEST_INTERVAL: u64 = 250_000;
+/// In microseconds, as are all times here. It spans several reports of each rank, or the mean would jump between theirs.
+const FINEST_INTERVAL: u64 = 1_000_000;
 
 struct Series {
     latest: BTreeMap<usize, f64>,
@@ -62,7 +62,8 @@ impl Metrics {
             let empty = || Series { latest: BTreeMap::new(), points: Vec::new(), interval: FINEST_INTERVAL };
             metrics.by_name.entry(name).or_insert_with(empty).add(now, rank, summary);
         }
-        let name = dropped.filter(|_| !std::mem::replace(&mut metrics.has_warned, true))?;
+        let name = dropped.filter(|_| !metrics.has_warned)?;
+        metrics.has_warned = true;
         Some(format!(
             "group `{group}` drops the metric {name:?}, and any more like it: it keeps {MAX_METRICS} names; use the \
              same names on all ranks"
@@ -73,15 +74,23 @@ impl Metrics {
         self.by_group.remove(group);
     }
 
-    /// The latest values of ranks that a resize has removed are left out.
-    pub fn views(&self, world_size: impl Fn(&str) -> usize, with_history: bool) -> Vec<MetricView> {
+    /// Forgets the latest values of the ranks that a resize has removed.
+    pub fn resize_group(&mut self, group: &str, world_size: usize) {
+        for series in
+            self.by_group.get_mut(group).into_iter().flat_map(|metrics| metrics.by_name.values_mut())
+        {
+            series.latest.retain(|&rank, _| rank < world_size);
+        }
+    }
+
+    pub fn views(&self, with_history: bool) -> Vec<MetricView> {
         let mut views = Vec::new();
         for (group, metrics) in &self.by_group {
-            let ranks = ..world_size(group);
             views.extend(metrics.by_name.iter().map(|(name, series)| MetricView {
                 group: group.clone(),
                 name: name.clone(),
-                latest: series.latest.range(ranks).map(|(&rank, &value)| (rank, value)).collect(),
+                latest: series.latest.iter().map(|(&rank, &value)| (rank, value)).collect(),
+                mean: series.latest.values().sum::<f64>() / series.latest.len() as f64,
                 history: if with_history { series.points.clone() } else { Vec::new() },
             }));
         }
@@ -108,7 +117,7 @@ mod tests {
                     None
                 );
             }
-            let MetricView { latest, history, .. } = metrics.views(|_| 2, true).remove(0);
+            let MetricView { latest, history, .. } = metrics.views(true).remove(0);
             assert_eq!(latest, [(0, 9998.0), (1, 9999.0)]);
             assert!(history.len() <= MAX_POINTS && (gap == 1 || history.len() > MAX_POINTS / 2));
             assert!(history.is_sorted_by(|a, b| a.0 < b.0));
@@ -126,11 +135,12 @@ mod tests {
         assert!(warnings.len() == 1 && warnings[0].contains("\"m256\""), "{warnings:?}");
         metrics.add(0, "g", 0, one("m0", 2.0));
         metrics.add(0, "h", 0, one("m299", 3.0));
-        let views = metrics.views(|_| 1, false);
+        metrics.resize_group("g", 1);
+        let views = metrics.views(false);
         assert_eq!(views.len(), MAX_METRICS + 1);
         assert_eq!((&views[0].latest[..], &views[1].latest[..]), (&[(0, 2.0)][..], &[][..]));
         metrics.remove_group("g");
-        assert_eq!(metrics.views(|_| 1, false)[0].latest, [(0, 3.0)]);
+        assert_eq!(metrics.views(false)[0].latest, [(0, 3.0)]);
     }
 
     #[test]
@@ -139,7 +149,7 @@ mod tests {
         for (time, value) in [(0, 1.0), (1, f64::NAN), (FINEST_INTERVAL, 2.0)] {
             metrics.add(time, "g", 0, one("loss", value));
         }
-        let history = metrics.views(|_| 1, true).remove(0).history;
+        let history = metrics.views(true).remove(0).history;
         assert!(history[0].1.mean().is_nan());
         assert_eq!((history[0].1.max, history[1].1.mean()), (1.0, 2.0));
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rankwise_proto::messages::span::{Span, SpanKind};
-use rankwise_proto::messages::status::RankView;
+use rankwise_proto::messages::status::{RankState, RankView};
 
 /// Of processes that are gone, for each rank.
 const KEPT_SPANS: usize = 240;
@@ -28,7 +28,8 @@ impl RecentSpans {
         for rank in ranks {
             let key = (rank.group.clone(), rank.rank);
             let mut seen = before.remove(&key).unwrap_or_default();
-            if seen.pid != rank.pid {
+            // A node that does not answer tells no pid.
+            if seen.pid != rank.pid && rank.state != RankState::Unresponsive {
                 let kept = &mut seen.of_earlier_processes;
                 kept.append(&mut seen.ended);
                 kept.extend(seen.running.take());

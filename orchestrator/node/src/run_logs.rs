@@ -51,7 +51,10 @@ pub fn runs(folder: &Path) -> Vec<(PathBuf, RunView)> {
             (fs::metadata(&marker).ok()?, fs::read_to_string(&marker).unwrap_or_default());
         let view = RunView {
             name: name_of(&run),
-            folder_id: format!("{} {number:.16}", metadata.ino()),
+            folder_id: number
+                .lines()
+                .next()
+                .map_or_else(|| metadata.ino().to_string(), |first| format!("{first:.16}")),
             started: metadata.modified().ok()?,
             is_running: is_running(&run),
             logs: files(&run).into_keys().collect(),

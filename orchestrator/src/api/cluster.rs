@@ -1,6 +1,7 @@
 //! A program's share of one machine or many.
 
 use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
@@ -16,7 +17,7 @@ use serde::de::DeserializeOwned;
 use super::group::Group;
 use crate::config::{Config, GroupConfig};
 use crate::driver::hooks::refuse_in_hook;
-use crate::driver::job::Job;
+use crate::driver::job::{self, Job};
 use crate::driver::resume::DriverState;
 use crate::driver::{self, exit, gateway};
 use crate::site::LaunchMode;
@@ -58,6 +59,7 @@ pub(crate) fn start(config: Config, console: Option<Console>) -> Boxed<Arc<Job>>
     Box::pin(async {
         let entry = own_entry()?;
         let settings = config.settings()?;
+        let name = job::name(&config.experiment.clone().unwrap_or_else(program_name), None);
         let mode = LaunchMode::from_environment()?;
         exit::install()?;
         let console = console.map_or_else(|| Console::start(entry), Ok).map_err(out_of_resources)?;
@@ -65,7 +67,11 @@ pub(crate) fn start(config: Config, console: Option<Console>) -> Boxed<Arc<Job>>
         let (_waiting, abandoned) = tokio::sync::oneshot::channel::<()>();
         let starting = async move {
             tokio::select! {
-                job = Job::start(program_name(), config, settings, mode, console, exit::register) => job.inspect(gateway::start),
+                job = Job::start(name, config, settings, mode, console, exit::register) => {
+                    let job = job?;
+                    gateway::start(&job);
+                    Ok(job)
+                }
                 _ = abandoned => Err(error(ErrorKind::Stopped, "nobody waits for this cluster")),
             }
         };
@@ -166,7 +172,7 @@ impl Cluster {
     ///
     /// # Errors
     /// [`ErrorKind::Config`] when another job on this machine or this cluster has the name.
-    pub async fn publish(&self, name: &str, handle: &Group) -> Result<(), Error> {
+    pub async fn publish(&self, name: &str, handle: &impl Deref<Target = Group>) -> Result<(), Error> {
         publish(self.job.clone(), name, handle).await
     }
 

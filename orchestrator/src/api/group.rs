@@ -36,7 +36,7 @@ pub struct Group(pub(crate) Objects);
 
 impl Group {
     /// For what only the driver can do.
-    pub(crate) fn spawn(&self, what: &str) -> Result<&Spawn, Error> {
+    pub(crate) fn own_spawn_for(&self, what: &str) -> Result<&Spawn, Error> {
         match &self.0 {
             Objects::Own(spawn) => Ok(spawn),
             Objects::Proxy(proxy) => {
@@ -72,7 +72,7 @@ impl Group {
     /// # Errors
     /// When an object's `Drop` panics, or a process cannot be ended.
     pub async fn stop(&self) -> Result<(), Error> {
-        self.spawn("stop")?.stop().await
+        self.own_spawn_for("stop")?.stop().await
     }
 
     /// Takes each rank's state from its `#[snapshot]` method, at one point in the order of calls.
@@ -81,7 +81,7 @@ impl Group {
     /// # Errors
     /// When any rank fails, which leaves the snapshot before in place, or the worker has no such methods.
     pub async fn snapshot(&self) -> Result<(), Error> {
-        self.spawn("snapshot")?.snapshot().await
+        self.own_spawn_for("snapshot")?.snapshot().await
     }
 
     /// Takes the objects back to their last snapshot or checkpoint, in the same processes.
@@ -89,7 +89,7 @@ impl Group {
     /// # Errors
     /// [`ErrorKind::Config`] when there is none, or whatever a `#[restore]` fails with.
     pub async fn restore(&self) -> Result<(), Error> {
-        self.spawn("restore")?.restore().await
+        self.own_spawn_for("restore")?.restore().await
     }
 
     /// Replaces the processes of the objects' device groups, as after a loss, and returns when the new ones serve.
@@ -100,7 +100,7 @@ impl Group {
     /// # Errors
     /// When the new processes fail, and no restart is left.
     pub async fn restart(&self) -> Result<(), Error> {
-        self.spawn("restart")?.restart().await
+        self.own_spawn_for("restart")?.restart().await
     }
 
     /// Has `hook` run after each restart of the objects' ranks, and when a resize has added some, before any queued or
@@ -137,7 +137,7 @@ impl Group {
             let hook = hook.clone();
             let _ = thread.start(move || run_hook(run, &mut hook.lock()));
         });
-        match self.spawn("on_restart") {
+        match self.own_spawn_for("on_restart") {
             Ok(spawn) => spawn.add_hook(&start),
             Err(refusal) => {
                 _ = writeln!(std::io::stderr(), "rankwise: warning: the hook will never run: {refusal}")

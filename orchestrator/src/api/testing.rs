@@ -16,7 +16,7 @@ use super::group::Group;
 /// # Errors
 /// When the rank is not running.
 pub async fn kill(group: &Group, rank: usize) -> Result<(), Error> {
-    group.spawn("kill")?.inject(rank, Fault::Kill).await
+    group.own_spawn_for("kill")?.inject(rank, Fault::Kill).await
 }
 
 /// Stops a rank with SIGSTOP. Unless it is thawed, it counts as lost within `liveness_timeout`.
@@ -24,7 +24,7 @@ pub async fn kill(group: &Group, rank: usize) -> Result<(), Error> {
 /// # Errors
 /// When the rank is not running.
 pub async fn freeze(group: &Group, rank: usize) -> Result<(), Error> {
-    group.spawn("freeze")?.inject(rank, Fault::Freeze).await
+    group.own_spawn_for("freeze")?.inject(rank, Fault::Freeze).await
 }
 
 /// Lets a frozen rank go on.
@@ -32,5 +32,5 @@ pub async fn freeze(group: &Group, rank: usize) -> Result<(), Error> {
 /// # Errors
 /// When the rank is not running.
 pub async fn thaw(group: &Group, rank: usize) -> Result<(), Error> {
-    group.spawn("thaw")?.inject(rank, Fault::Thaw).await
+    group.own_spawn_for("thaw")?.inject(rank, Fault::Thaw).await
 }

@@ -83,6 +83,7 @@ struct Metric {
     name: String,
     /// By rank.
     latest: BTreeMap<usize, f64>,
+    mean: f64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     history: Vec<Point>,
 }
@@ -205,7 +206,7 @@ fn device(DeviceView { kind, id, job, usage, fault, unwatched }: DeviceView) -> 
 }
 
 /// As text, since JavaScript's numbers have 53 bits.
-fn job_id(id: JobId) -> String {
+pub(super) fn job_id(id: JobId) -> String {
     id.0.to_string()
 }
 
@@ -243,11 +244,12 @@ fn failure(FailureView { time, report, lost }: FailureView) -> Failure {
     Failure { time, report, lost: lost.map(|(group, rank)| LostRank { group, rank }) }
 }
 
-fn metric(MetricView { group, name, latest, history }: MetricView) -> Metric {
+fn metric(MetricView { group, name, latest, mean, history }: MetricView) -> Metric {
     Metric {
         group,
         name,
         latest: latest.into_iter().collect(),
+        mean,
         history: each(history, |(time, all)| Point { time, mean: all.mean(), min: all.min, max: all.max }),
     }
 }
@@ -330,7 +332,7 @@ mod tests {
                     "count": 16}],
                 "call": null}],
             "failures": [{"time": 17, "report": "r", "lost": null}], "published": ["p"],
-            "metrics": [{"group": "g", "name": "m", "latest": {"8": 0.25}}], "unresponsive": false, "id": "18"}]}"#;
+            "metrics": [{"group": "g", "name": "m", "latest": {"8": 0.25}, "mean": 0.25}], "unresponsive": false, "id": "18"}]}"#;
 
     #[test]
     fn the_json_has_the_released_keys_in_their_order() {

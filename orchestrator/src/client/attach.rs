@@ -79,7 +79,7 @@ async fn dial(name: &str) -> Result<(Connection, Welcome), Error> {
     })
 }
 
-/// Call it on the data runtime. The session lasts for as long as a handle of the job does.
+/// Call it on the data runtime.
 async fn connect(name: &str, declared: Option<&'static WorkerSchema>) -> Result<Proxy, Error> {
     let (mut connection, Welcome { handle, liveness }) = dial(name).await?;
     let known = attached_session(handle.job).filter(|session| session.is_open());

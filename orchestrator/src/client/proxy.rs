@@ -1,7 +1,7 @@
 //! One spawn, as another process than its driver knows it.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rankwise_proto::error::{ErrorKind, Report};
@@ -10,20 +10,21 @@ use rankwise_proto::messages::gateway::{Description, HandleId};
 use rankwise_proto::schema::{Language, WorkerSchema};
 use rankwise_worker::client::{Session, connected_session, own_job, own_session};
 
-/// The jobs that this process has attached to, for as long as it holds a handle of theirs.
-static ATTACHED: Mutex<BTreeMap<JobId, Weak<Session>>> = Mutex::new(BTreeMap::new());
+/// The jobs that this process has attached to. A connection outlasts its handles, for the `Remote`s and the handles
+/// that have come by it.
+static ATTACHED: Mutex<BTreeMap<JobId, Arc<Session>>> = Mutex::new(BTreeMap::new());
 
 pub(super) fn attached_session(job: JobId) -> Option<Arc<Session>> {
-    ATTACHED.lock().get(&job)?.upgrade()
+    ATTACHED.lock().get(&job).cloned()
 }
 
 pub(super) fn note_attached(job: JobId, session: &Arc<Session>) {
     let mut attached = ATTACHED.lock();
-    attached.retain(|_, earlier| earlier.strong_count() > 0);
-    attached.insert(job, Arc::downgrade(session));
+    attached.retain(|_, earlier| earlier.is_open());
+    attached.insert(job, session.clone());
 }
 
-enum Way {
+enum Access {
     /// This process is one of the job's ranks.
     OwnJob,
     Attached(Arc<Session>),
@@ -35,7 +36,7 @@ pub(crate) struct Proxy {
     pub id: HandleId,
     /// Absent in Python, which takes the functions from the job.
     declared: Option<&'static WorkerSchema>,
-    way: Way,
+    access: Access,
     /// The job's function for each that is declared.
     functions: OnceLock<Result<Vec<FunctionId>, String>>,
 }
@@ -43,32 +44,32 @@ pub(crate) struct Proxy {
 impl Proxy {
     /// It asks nobody until it is used.
     pub fn new(id: HandleId, declared: Option<&'static WorkerSchema>) -> Self {
-        let way = match attached_session(id.job) {
-            _ if own_job() == Some(id.job) => Way::OwnJob,
-            Some(session) => Way::Attached(session),
+        let access = match attached_session(id.job) {
+            _ if own_job() == Some(id.job) => Access::OwnJob,
+            Some(session) => Access::Attached(session),
             None => {
                 let problem = format!(
                     "this handle of `{}` is from a job that has ended, or that this process is no part of; pass one of \
                      this job's, or `attach` to that job here",
                     id.worker
                 );
-                Way::None(Box::new(Report::new(ErrorKind::Stopped, problem)))
+                Access::None(Box::new(Report::new(ErrorKind::Stopped, problem)))
             }
         };
-        Self { id, declared, way, functions: OnceLock::new() }
+        Self { id, declared, access, functions: OnceLock::new() }
     }
 
     /// One whose calls all fail with `cause`.
     pub fn failing(id: HandleId, declared: Option<&'static WorkerSchema>, cause: Report) -> Self {
-        Self { id, declared, way: Way::None(Box::new(cause)), functions: OnceLock::new() }
+        Self { id, declared, access: Access::None(Box::new(cause)), functions: OnceLock::new() }
     }
 
     /// It may block, until the driver has connected.
     pub(super) fn session(&self) -> Result<Arc<Session>, Box<Report>> {
-        match &self.way {
-            Way::OwnJob => own_session(),
-            Way::Attached(session) => Ok(session.clone()),
-            Way::None(cause) => Err(cause.clone()),
+        match &self.access {
+            Access::OwnJob => own_session(),
+            Access::Attached(session) => Ok(session.clone()),
+            Access::None(cause) => Err(cause.clone()),
         }
     }
 
@@ -114,10 +115,10 @@ impl Proxy {
 
     /// Whether a call would be sent without waiting for the driver.
     pub fn is_described(&self) -> bool {
-        match &self.way {
-            Way::OwnJob => connected_session().is_some_and(|session| session.knows(&self.id)),
-            Way::Attached(session) => session.knows(&self.id),
-            Way::None(_) => true,
+        match &self.access {
+            Access::OwnJob => connected_session().is_some_and(|session| session.knows(&self.id)),
+            Access::Attached(session) => session.knows(&self.id),
+            Access::None(_) => true,
         }
     }
 

@@ -4,16 +4,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use rankwise_core::plan::CallPlan;
 use rankwise_proto::error::{Error, ErrorKind, Report};
 use rankwise_proto::ids::{CallNumber, FunctionId};
-use rankwise_proto::messages::call::{STREAM_WINDOW, item_cost};
+use rankwise_proto::messages::call::STREAM_WINDOW;
 use rankwise_proto::messages::gateway::{CallEvent, Description, GroupShape, Layout, Submit};
 use rankwise_proto::schema::{FunctionSchema, Targets};
-use rankwise_transport::payload::{Indirect, Payload};
-use rankwise_worker::client::{OpenCall, Session};
+use rankwise_transport::payload::Payload;
+use rankwise_worker::client::{Delivery, OpenCall, Session, Values};
 use rankwise_worker::remote::bulk::{self, BULK_FROM};
 
 use super::proxy::Proxy;
@@ -39,10 +37,26 @@ struct Repeat {
     left: usize,
 }
 
-/// Results or an item that stayed on their ranks.
+/// Results or an item, which may be on their way from their ranks.
 struct Fetching {
     ranks: Vec<usize>,
-    payloads: BoxFuture<'static, Result<Vec<Payload>, Box<Report>>>,
+    values: Values,
+}
+
+/// What the reader has taken of a stream, and the gateway has not been told of.
+#[derive(Default)]
+struct Credit {
+    cost: u64,
+    last_given: Option<Instant>,
+}
+
+impl Credit {
+    fn give(&mut self, call: &OpenCall) {
+        if self.cost > 0 {
+            call.give_credit(std::mem::take(&mut self.cost));
+            self.last_given = Some(Instant::now());
+        }
+    }
 }
 
 pub(crate) struct ProxyCall {
@@ -57,8 +71,7 @@ pub(crate) struct ProxyCall {
     progress: Option<Progress>,
     fetching: Option<Fetching>,
     repeat: Option<Box<Repeat>>,
-    /// That the gateway has not been told of, and when it last was.
-    credit: (u64, Option<Instant>),
+    credit: Credit,
 }
 
 fn look_up(description: &Description, function: FunctionId) -> Option<(&FunctionSchema, &GroupShape)> {
@@ -165,7 +178,7 @@ impl ProxyCall {
             progress,
             fetching: None,
             repeat,
-            credit: (0, None),
+            credit: Credit::default(),
         }))
     }
 
@@ -182,18 +195,9 @@ impl ProxyCall {
         self.open.as_ref().map_or(Poll::Ready(()), |open| open.poll_admitted(cx))
     }
 
-    /// Takes payloads as the results, unless some have to be fetched first.
-    fn take_results(&mut self, ranks: Vec<usize>, payloads: Vec<Payload>) {
-        if payloads.iter().any(|payload| Indirect::of(payload).is_some()) {
-            self.fetching = Some(Fetching { ranks, payloads: bulk::resolve(payloads) });
-        } else {
-            self.results = ranks.into_iter().zip(payloads).collect();
-        }
-    }
-
     fn poll_fetched(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Box<Report>>> {
-        let Some(Fetching { ranks, payloads }) = &mut self.fetching else { return Poll::Ready(Ok(())) };
-        let fetched = ready!(payloads.poll_unpin(cx));
+        let Some(Fetching { ranks, values }) = &mut self.fetching else { return Poll::Ready(Ok(())) };
+        let fetched = ready!(values.poll_take(cx));
         let ranks = std::mem::take(ranks);
         self.fetching = None;
         let payloads = fetched.map_err(|report| Report::from(self.label().error(*report)))?;
@@ -222,17 +226,17 @@ impl ProxyCall {
                 self.repeat_after(loss)?;
             }
             let Some(open) = &mut self.open else { break };
-            match ready!(open.poll_event(cx)) {
-                (CallEvent::Progress(done, total), _) => {
+            let Delivery { event, values } = ready!(open.poll_event(cx));
+            match event {
+                CallEvent::Progress { done, total } => {
                     self.progress.iter_mut().for_each(|report| report(done, total))
                 }
-                (CallEvent::Opened, _) => return Poll::Ready(Ok(())),
-                (CallEvent::Done(ranks, packed), payload) => {
-                    self.open = None;
-                    self.take_results(ranks, payload.unpack(&packed).ok_or_else(unexpected)?);
+                CallEvent::Opened => return Poll::Ready(Ok(())),
+                CallEvent::Done { ranks, .. } => {
+                    (self.open, self.fetching) = (None, Some(Fetching { ranks, values }))
                 }
-                (CallEvent::Failed(report), _) => return Poll::Ready(Err(report)),
-                (CallEvent::Admitted | CallEvent::Item(_), _) => return Poll::Ready(Err(unexpected())),
+                CallEvent::Failed(report) => return Poll::Ready(Err(report)),
+                CallEvent::Admitted | CallEvent::Item { .. } => return Poll::Ready(Err(unexpected())),
             }
         }
         // With `skip_empty`, the last pieces were not sent.
@@ -252,20 +256,24 @@ impl ProxyCall {
                 return Poll::Ready(Ok(None));
             };
             if item.is_some() {
+                let Credit { cost, last_given } = self.credit;
+                if cost >= CREDIT_STEP || last_given.is_none_or(|time| time.elapsed() >= CREDIT_EVERY) {
+                    self.credit.give(open);
+                }
                 return Poll::Ready(Ok(item));
             }
-            match ready!(open.poll_event(cx)) {
-                (CallEvent::Item(rank), item) => {
-                    let (cost, told) = &mut self.credit;
-                    *cost += item_cost(item.full_size());
-                    if *cost >= CREDIT_STEP || told.is_none_or(|told| told.elapsed() >= CREDIT_EVERY) {
-                        open.give_credit(std::mem::take(cost));
-                        *told = Some(Instant::now());
-                    }
-                    self.take_results(vec![rank], vec![item]);
+            let Poll::Ready(Delivery { event, values }) = open.poll_event(cx) else {
+                // Or a reader that waits for a slow stream would be taken for one that has stopped.
+                self.credit.give(open);
+                return Poll::Pending;
+            };
+            match event {
+                CallEvent::Item { rank, cost } => {
+                    self.credit.cost = self.credit.cost.saturating_add(cost);
+                    self.fetching = Some(Fetching { ranks: vec![rank], values });
                 }
-                (CallEvent::Done(..), _) => self.open = None,
-                (CallEvent::Failed(report), _) => return Poll::Ready(Err(report)),
+                CallEvent::Done { .. } => self.open = None,
+                CallEvent::Failed(report) => return Poll::Ready(Err(report)),
                 _ => return Poll::Ready(Err(unexpected())),
             }
         }

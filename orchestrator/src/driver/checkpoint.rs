@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
-use futures::future::{join, join_all};
+use futures::future::{join, join_all, try_join_all};
 use rankwise_core::checkpoint::{Manifest, PlacedObject, SavedObject, SavedState};
-use rankwise_core::group::{Completed, Snapshot, snapshot_call};
+use rankwise_core::group::{Completed, Snapshot, Submission, snapshot_call};
 use rankwise_proto::error::{Error, ErrorKind, Report, error, list_of};
+use rankwise_proto::messages::call::Action;
 use rankwise_proto::state::{StateFile, StateLayout};
 use rankwise_proto::version::Version;
 use rankwise_transport::payload::{CodecError, Payload, shards};
@@ -137,12 +138,25 @@ pub(crate) async fn checkpoint(job: &Job, driver_state: Payload) -> Result<(), E
         .await
 }
 
+/// A function that is still running on one object may yet call another, which must not have been saved by then.
+async fn await_earlier_calls(objects: &[(Arc<DeviceGroup>, PlacedObject)]) -> Result<(), Error> {
+    let mut pings = Vec::new();
+    for (group, PlacedObject { object, ranks, .. }) in objects {
+        let save = snapshot_call(object.id, &object.schema, *ranks, None);
+        pings.extend(save.map(|save| group.run(Submission { action: Action::Ping, ..save })));
+    }
+    try_join_all(pings).await.map(drop)
+}
+
 async fn write(
     job: &Job,
     objects: &[(Arc<DeviceGroup>, PlacedObject)],
     draft: &Draft,
     driver_state: Payload,
 ) -> Result<(), Error> {
+    if objects.len() > 1 && job.services().has_shared_handles.load(Ordering::Relaxed) {
+        await_earlier_calls(objects).await?;
+    }
     let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     let dir = &job.services().checkpoint_dir;
     let mut saves = Vec::new();

@@ -34,13 +34,15 @@ static ENDED: Mutex<Vec<EndedJob>> = Mutex::new(Vec::new());
 
 /// For a job that has been shut down.
 pub(super) fn remember(services: &JobServices) {
+    let mut metrics = services.metric_views(true);
+    metrics.iter_mut().for_each(|metric| metric.latest = Vec::new());
     let job = FailedJob {
         id: services.id,
         name: services.name.clone(),
         time: timeline::now(),
         cause: String::new(),
         failures: services.failure_views(),
-        metrics: services.metric_views(true),
+        metrics,
     };
     let (head, token) = (services.head.address.clone(), services.agents.token().cloned());
     let mut all = ENDED.lock();

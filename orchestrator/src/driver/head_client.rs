@@ -1,9 +1,11 @@
 //! A driver's line to its head.
 
 use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use rankwise_node::console::Console;
 use rankwise_proto::address::HeadAddress;
@@ -14,7 +16,7 @@ use rankwise_proto::messages::status::{Inspection, JobDetail};
 use rankwise_proto::token::Token;
 use rankwise_transport::link::{self, Inbox, PendingRequests, Sender, Side};
 use rankwise_transport::net::{Connection, HANDSHAKE_TIMEOUT, NetError, keep_trying};
-use rankwise_transport::runtime::{Task, on_panic};
+use rankwise_transport::runtime::{CONTROL, Task, on_panic};
 use serde::Serialize;
 
 use super::agents::Agents;
@@ -36,6 +38,7 @@ pub(crate) struct HeadClient {
     claims: Arc<PendingRequests<bool, Error>>,
     inspector: Arc<OnceLock<Inspector>>,
     on_attaching: Arc<OnceLock<OnAttaching>>,
+    has_announced_shutdown: AtomicBool,
     _listening: Task,
 }
 
@@ -161,6 +164,7 @@ impl HeadClient {
             claims,
             inspector,
             on_attaching,
+            has_announced_shutdown: AtomicBool::new(false),
             _listening: listening,
         })
     }
@@ -195,11 +199,16 @@ impl HeadClient {
         self.sender.send(&ToHead::Release(group.to_owned()));
     }
 
-    /// Tells the head that the end of this link will be no failure. Returns whether the head is still there.
-    pub async fn announce_shutdown(&self) -> bool {
-        self.sender.send(&ToHead::ShuttingDown);
-        let is_in_time = tokio::time::timeout(RECEIPT_TIMEOUT, self.sender.flush()).await.is_ok();
-        is_in_time && self.requests.closed().is_none()
+    /// Tells the head that the end of this link will be no failure, and waits a moment for it to hear that.
+    pub fn announce_shutdown(&self) -> impl Future<Output = ()> + use<> {
+        self.has_announced_shutdown.store(true, Ordering::Relaxed);
+        let sender = self.sender.clone();
+        sender.send(&ToHead::ShuttingDown);
+        async move { _ = tokio::time::timeout(RECEIPT_TIMEOUT, sender.flush()).await }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.requests.closed().is_none()
     }
 
     /// Gives back everything.
@@ -207,6 +216,13 @@ impl HeadClient {
         self.claims.close(why.clone());
         self.requests.close(why);
         self.confirmations.close(());
-        self.sender.close();
+        let sender = self.sender.clone();
+        match CONTROL.handle() {
+            // Its start was given up.
+            Ok(control) if !self.has_announced_shutdown.load(Ordering::Relaxed) => {
+                control.spawn(self.announce_shutdown().map(move |()| sender.close()));
+            }
+            _ => sender.close(),
+        }
     }
 }

@@ -86,7 +86,9 @@ impl Hooks {
                 for hook in hooks {
                     let (run, ended) = oneshot::channel();
                     hook(HookRun { object, ended: run });
-                    ended.await.map_err(|_| "it panicked, or its thread could not be started".to_owned())??;
+                    ended
+                        .await
+                        .map_err(|_| "it panicked, or its thread could not be started".to_owned())??;
                 }
                 on_ended(object);
             }

@@ -6,7 +6,6 @@ use std::time::SystemTime;
 
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use rankwise_core::diagnosis::diagnose;
 use rankwise_node::console::Console;
 use rankwise_node::head::HeadMode;
 use rankwise_node::local::{LocalNode, job_node};
@@ -24,7 +23,6 @@ use rankwise_proto::resources::{GroupSpec, PlacementRequest, Roles};
 use rankwise_transport::limits::explained;
 use rankwise_transport::random::{random_token, random_u64};
 use rankwise_transport::runtime::{BlockingThread, DATA};
-use rankwise_worker::timeline::now;
 
 use super::agents::Agents;
 use super::checkpoint_dir::CheckpointDir;
@@ -34,6 +32,7 @@ use super::diagnosis::{AllGroups, Diagnosis};
 use super::directories::Directories;
 use super::failed_exit;
 use super::head_client::HeadClient;
+use super::inspection;
 use super::preemption::Preemption;
 use super::published::Published;
 use super::services::JobServices;
@@ -61,6 +60,12 @@ struct Groups {
 
 fn trouble(cause: std::io::Error) -> Error {
     error(ErrorKind::Spawn, format!("the cluster cannot start: {}", explained(&cause)))
+}
+
+/// Of a job that this process drives.
+pub(crate) fn name(title: &str, run_id: Option<&str>) -> String {
+    let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    job_name(title, std::process::id(), &run_id.map_or(machine.clone(), |id| format!("{machine}, run {id}")))
 }
 
 async fn job_spec(id: JobId, mode: &LaunchMode, settings: &Settings) -> Result<JobSpec, Error> {
@@ -95,10 +100,9 @@ async fn job_spec(id: JobId, mode: &LaunchMode, settings: &Settings) -> Result<J
 }
 
 impl Job {
-    /// Reserves the config's groups. The job is named after `program`, unless the config has a name. `register` gets it
-    /// before anything is reserved. Call it on the control runtime.
+    /// Reserves the config's groups. `register` gets the job before anything is reserved. Call it on the control runtime.
     pub async fn start(
-        program: String,
+        name: String,
         config: Config,
         settings: Settings,
         mode: LaunchMode,
@@ -132,9 +136,6 @@ impl Job {
         let preemption = Preemption::new(settings.preemption_grace, console.clone());
         let agents =
             Agents::new(job_spec(id, &mode, &settings).await?, token, console.clone(), preemption.clone());
-        let title = config.experiment.clone().unwrap_or(program);
-        let name =
-            job_name(&title, std::process::id(), &rustix::system::uname().nodename().to_string_lossy());
         let checkpoint_dir =
             CheckpointDir::new(settings.checkpoint_dir.clone(), format!("{name}\n{:016x}\n", id.0))
                 .map_err(trouble)?;
@@ -157,10 +158,12 @@ impl Job {
             preemption,
             clients: Clients::new(),
             published: Published::new(),
+            publishing: tokio::sync::Mutex::new(()),
             checkpoint_dir,
             state_changes: StateChanges::default(),
             resizing: tokio::sync::Mutex::new(()),
             has_resumed: AtomicBool::new(false),
+            has_shared_handles: AtomicBool::new(false),
             failures: Mutex::default(),
             metrics: Mutex::default(),
             recent_spans: Mutex::default(),
@@ -179,7 +182,7 @@ impl Job {
         job.services.diagnosis.set_groups(inspected.clone());
         job.services.head.answer_inspections(move |wanted| {
             let job = inspected.upgrade()?;
-            Some(Box::pin(async move { job.inspect(wanted).await }))
+            Some(Box::pin(job.inspect(wanted)))
         });
 
         let agent_failed = async {
@@ -292,29 +295,8 @@ impl Job {
         )
     }
 
-    /// What the ranks are doing. Call it on the control runtime.
-    pub async fn inspect(&self, Inspection { watch, output_of }: Inspection) -> JobDetail {
-        let (groups, services) = (self.groups.lock().list.clone(), &self.services);
-        let held = groups.iter().flat_map(|group| group.held_calls()).collect();
-        let output = async {
-            let (_, group, rank) = output_of.filter(|(job, ..)| *job == services.id)?;
-            let lines = self.group(&group)?.last_output(rank).await?;
-            Some((group, rank, lines))
-        };
-        let views = futures::future::join_all(groups.iter().map(|group| group.inspect(&held, watch)));
-        let (views, output) = tokio::join!(views, output);
-        let mut ranks = views.concat();
-        diagnose(&mut ranks);
-        if watch {
-            services.recent_spans.lock().complete(now(), &mut ranks);
-        }
-        if let Some((group, rank, lines)) = output
-            && let Some(view) = ranks.iter_mut().find(|view| view.group == group && view.rank == rank)
-        {
-            view.output = Some(lines);
-        }
-        let (failures, metrics) = (services.failure_views(), services.metric_views(watch));
-        JobDetail { ranks, failures, published: services.published.names(), metrics }
+    fn inspect(&self, wanted: Inspection) -> impl Future<Output = JobDetail> + use<> {
+        inspection::inspect(self.services.clone(), self.groups.lock().list.clone(), wanted)
     }
 
     pub fn services(&self) -> &Arc<JobServices> {
@@ -332,10 +314,12 @@ impl Job {
                 groups.list.clone()
             };
             let unpublished = self.services.published.close();
-            let stopping = futures::future::join_all(groups.iter().map(|group| group.close(&reason)));
-            let (has_head, stopped) = tokio::join!(self.services.head.announce_shutdown(), stopping);
+            let stopped = futures::future::join_all(groups.iter().map(|group| group.close(&reason))).await;
             unpublished.await;
             self.services.agents.flush_output().await;
+            // Not before, since a driver that is killed while it waits for its ranks has failed.
+            self.services.head.announce_shutdown().await;
+            let has_head = self.services.head.is_open();
             // The agent first, so that it does not take the head's going for a fault.
             if let Some(local_node) = &self.local_node {
                 local_node.close().await;

@@ -15,6 +15,7 @@ pub(crate) mod failed_exit;
 pub(crate) mod gateway;
 pub(crate) mod head_client;
 pub(crate) mod hooks;
+mod inspection;
 pub(crate) mod job;
 mod pieces;
 mod preemption;

@@ -49,12 +49,16 @@ pub(crate) struct JobServices {
     pub preemption: Preemption,
     pub(super) clients: Clients,
     pub(super) published: Published,
+    /// Held while a name is claimed.
+    pub(super) publishing: tokio::sync::Mutex<()>,
     pub(super) checkpoint_dir: CheckpointDir,
     /// Checkpoints, resumes, restores and resizes take turns.
     pub(super) state_changes: StateChanges,
     /// Held for all of a resize, and while a colocated group is placed.
     pub(super) resizing: tokio::sync::Mutex<()>,
     pub(super) has_resumed: AtomicBool,
+    /// Whether any handle has been sent or published, so that others than the driver may call.
+    pub(super) has_shared_handles: AtomicBool,
     pub(super) failures: Mutex<VecDeque<FailureView>>,
     pub(super) metrics: Mutex<Metrics>,
     pub(super) recent_spans: Mutex<RecentSpans>,
@@ -124,6 +128,10 @@ impl JobServices {
     }
 
     pub fn note_metrics(&self, group: &str, rank: usize, new: Vec<(String, Summary)>) {
+        // Its last word may come after a resize has removed it.
+        if rank >= self.placements(group).len() {
+            return;
+        }
         let warning = self.metrics.lock().add(timeline::now(), group, rank, new);
         if let Some(warning) = warning {
             self.console.warn(warning);
@@ -131,7 +139,7 @@ impl JobServices {
     }
 
     pub(super) fn metric_views(&self, with_history: bool) -> Vec<MetricView> {
-        self.metrics.lock().views(|group| self.placements(group).len(), with_history)
+        self.metrics.lock().views(with_history)
     }
 
     pub(super) fn release(&self, group: &str) {

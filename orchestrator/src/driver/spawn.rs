@@ -1,6 +1,7 @@
 //! One spawn's objects, on the ranks of one or more device groups.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use futures::TryFutureExt;
@@ -57,6 +58,7 @@ impl Spawn {
     /// What its handles travel as.
     pub fn handle_id(&self) -> HandleId {
         let first = self.group_of(None);
+        first.services.has_shared_handles.store(true, Ordering::Relaxed);
         HandleId {
             job: first.services.id,
             object: self.object,

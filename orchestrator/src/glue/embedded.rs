@@ -8,7 +8,8 @@ use futures::FutureExt;
 use futures::future::join;
 use rankwise_node::console::Console;
 use rankwise_node::os::role::Role;
-use rankwise_proto::error::Error;
+use rankwise_proto::error::{Error, ErrorKind, Report};
+use rankwise_proto::failure::Failure;
 use rankwise_proto::ids::FunctionId;
 use rankwise_proto::schema::WorkerSchema;
 use rankwise_transport::payload::{CodecError, Payload};
@@ -78,7 +79,7 @@ pub fn resume(cluster: &Cluster) -> Boxed<Option<DriverState>> {
 pub fn hook_runs(group: &Group) -> Result<mpsc::UnboundedReceiver<HookRun>, Error> {
     let (runs, received) = mpsc::unbounded_channel();
     let start: Hook = Arc::new(move |run| _ = runs.send(run));
-    group.spawn("on_restart")?.add_hook(&start);
+    group.own_spawn_for("on_restart")?.add_hook(&start);
     Ok(received)
 }
 
@@ -123,6 +124,12 @@ pub fn show_output(cluster: &Cluster) -> Boxed<()> {
         job.show_output().await;
         Ok(())
     })
+}
+
+/// Keeps the exception that is ending the program for the dashboard.
+pub fn note_exception(cluster: &Cluster, text: String) {
+    let Failure { kind, message, .. } = Failure::new(ErrorKind::Method, text);
+    cluster.job.services().note_failure(&Report::new(kind, message));
 }
 
 /// Skips what is left of a shutdown's grace.

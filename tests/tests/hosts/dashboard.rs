@@ -220,7 +220,7 @@ fn with_no_job_it_says_how_to_start_one_and_with_two_it_counts_both() {
 fn a_stuck_rank_is_at_the_top_and_a_click_or_tab_opens_its_details() {
     let machine = Machine::new();
     let (page, mut driver) = (&machine.page, machine.job("grpo", "device: GPU, ranks: 4"));
-    train(&mut driver, 0..if std::env::var_os("SCREENSHOTS").is_some() { 90 } else { 6 });
+    train(&mut driver, 0..if std::env::var_os("SCREENSHOTS").is_some() { 150 } else { 12 });
     page.until("$$('.plot .mean').filter((line) => line.points.length > 1).length === 2");
     assert_eq!(page.eval("[$$('.alert').length, document.title]"), json!([0, "Rankwise"]));
     page.take_screenshots("healthy");
@@ -309,7 +309,9 @@ fn a_narrow_page_is_readable_and_users_text_stays_text() {
     std::fs::write(&script, "#!/bin/sh\nuntil [ -e go ]; do sleep 0.1; done; echo out of memory; exit 3\n")
         .unwrap();
     rankwise_tests::hosts::run(std::process::Command::new("chmod").arg("+x").arg(&script));
-    let _run = Program::start(machine.hosts.command(0, RANKWISE).args(["run", "--no-python"]).arg(&script));
+    let _run = Program::start(
+        machine.hosts.command(0, RANKWISE).args(["run", "--rdzv-id", "7", "--no-python"]).arg(&script),
+    );
     page.await_text("h2", "finetune.sh (pid ");
     page.await_update();
     std::fs::write(machine.hosts.folder().join("go"), "").unwrap();
@@ -337,12 +339,24 @@ fn a_standing_head_keeps_its_failed_jobs_and_tells_of_a_suspended_driver() {
     let dashboard = Dashboard::start(&mut standing.driver_command(RANKWISE));
     let page = dashboard.in_browser();
     assert_says!(page.await_text(".ended", "crashed"), "exited with status 1", "the disk is full");
+    let mut waiting = standing.driver();
+    let holder = {
+        let mut holder = standing.driver();
+        holder.bring_up(&yaml("device: GPU, ranks: 4", ""));
+        holder
+    };
+    waiting.send(&Order::Start(format!("ray_exp_name: impatient\n{}", yaml("device: GPU, ranks: 1", ""))));
+    page.await_text(".job", "impatient");
+    for mut driver in [waiting, holder] {
+        driver.signal(Signal::INT);
+        driver.finish();
+    }
     let paused = start("paused");
     processes::signal(paused.pid(), Signal::STOP);
     page.await_text(".job", "Its driver does not answer");
     processes::signal(paused.pid(), Signal::KILL);
     assert_says!(page.await_text(".ended", "paused"), "without shutting down");
-    assert!(!page.text("main").contains("finished"));
+    page.until("$$('.job').length === 2");
 }
 
 #[test]
@@ -358,5 +372,10 @@ fn the_failure_of_a_job_on_many_hosts_outlasts_its_head() {
     nodes[0].send(&Order::ActOrFail(Act::Kill.on(3)));
     assert_says!(page.await_text(".ended", "exited with status 1"), "rank 3 (node h1", "SIGKILL");
     page.await_text("#connection", "the head at h0:7600");
+    assert_says!(
+        dashboard.get("/metrics"),
+        "rankwise_head_unresponsive{} 1",
+        "rankwise_job_failed_timestamp_seconds{"
+    );
     assert_eq!(page.eval("[$$('.job').length, getComputedStyle($('.ended')).filter]"), json!([1, "none"]));
 }

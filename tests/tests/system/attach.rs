@@ -143,8 +143,9 @@ async fn a_client_declares_what_it_calls_and_a_mismatch_names_the_function() {
     let other_type = rankwise::attach::<elsewhere::NarrowGroup>(&name).await.unwrap_err();
     assert_says!(other_type, "`Narrow::parts`", "`ids` is `Vec<u32>` here, and `Vec<u64>` there");
 
+    drop(subset);
+    let rows = rankwise::attach::<ServerGroup>(&name).await.unwrap().store(vec![1, 2, 3]).await.unwrap();
     let server: ServerGroup = rankwise::attach(&name).await.unwrap();
-    let rows = server.store(vec![1, 2, 3]).await.unwrap();
     assert_eq!(server.load(rows.clone()).await.unwrap(), [vec![1, 2], vec![3]]);
     assert_eq!(rows.fetch().await.unwrap().ids, [1, 2, 3]);
     drop(server.store_tally().await.unwrap());

@@ -59,6 +59,11 @@ async fn no_sliced_call_of_a_workers_is_lost_to_a_resize() {
 }
 
 #[rankwise::test]
+async fn large_values_wait_for_room_name_a_frozen_rank_and_outlast_their_callee() {
+    drill(CallDrill::Bulk).await;
+}
+
+#[rankwise::test]
 async fn a_handle_is_whole_again_in_its_driver_and_says_what_it_cannot_do_elsewhere() {
     let (cluster, other) = (cluster().await, cluster().await);
     let agent = AgentGroup::spawn_in(&cluster, "two", None).await.unwrap();

@@ -108,8 +108,8 @@ fn metrics_show_in_the_status_the_exporter_and_the_timeline() {
     assert_eq!(
         job_of(&driver)["metrics"],
         json!([
-            {"group": "default", "name": AWKWARD, "latest": {"0": 0.25, "1": 1.25}},
-            {"group": "default", "name": "built", "latest": {"1": 2.0}},
+            {"group": "default", "name": AWKWARD, "latest": {"0": 0.25, "1": 1.25}, "mean": 0.75},
+            {"group": "default", "name": "built", "latest": {"1": 2.0}, "mean": 2.0},
         ])
     );
     let table = run(&mut rankwise(&["status"])).split_whitespace().collect::<Vec<_>>().join(" ");

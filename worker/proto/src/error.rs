@@ -183,7 +183,8 @@ impl Error {
         self.0.group.as_deref()
     }
 
-    /// The function that was called, as `Worker::function`.
+    /// The function that was called, as `Worker::function`. If that passes on the error of its own call, the one that
+    /// failed first.
     pub fn function(&self) -> Option<&str> {
         self.0.function.as_deref()
     }

@@ -9,6 +9,7 @@ use rankwise_proto::ids::CallNumber;
 use rankwise_proto::messages::gateway::{CallEvent, Submit, ToGateway};
 use rankwise_transport::payload::Payload;
 
+use super::delivery::Delivery;
 use super::inbox::Slot;
 use super::session::{Session, State};
 use super::waiter;
@@ -86,19 +87,19 @@ impl OpenCall {
     }
 
     /// The next that concerns its caller. None comes after `Done` or `Failed`.
-    pub fn poll_event(&mut self, cx: &Context<'_>) -> Poll<(CallEvent, Payload)> {
-        let (event, payload) = std::task::ready!(self.poll_for(cx, |slot| slot.events.pop_front()));
-        if matches!(event, CallEvent::Done(..) | CallEvent::Failed(_)) {
+    pub fn poll_event(&mut self, cx: &Context<'_>) -> Poll<Delivery> {
+        let delivery = std::task::ready!(self.poll_for(cx, |slot| slot.events.pop_front()));
+        if matches!(delivery.event, CallEvent::Done { .. } | CallEvent::Failed(_)) {
             self.is_over = true;
             let is_read = !self.is_unread;
             let _slot = self.session.turn(|state| {
-                if matches!(event, CallEvent::Failed(_)) {
+                if matches!(delivery.event, CallEvent::Failed(_)) {
                     state.send(ToGateway::Close { number: self.number, is_read });
                 }
                 state.inbox.remove(self.number)
             });
         }
-        Poll::Ready((event, payload))
+        Poll::Ready(delivery)
     }
 
     /// The reader has taken items of this cost.

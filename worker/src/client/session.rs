@@ -44,6 +44,10 @@ impl Drop for ProgramRef {
 }
 
 impl Client {
+    fn keeps_bulk(&self) -> bool {
+        matches!(self, Self::Rank { fabric, .. } if fabric.identity().listen.is_some())
+    }
+
     fn borrow(&self, reference: RemoteRef) -> Arc<RemoteHandle> {
         match self {
             Self::Rank { lane, .. } => lane.borrow(reference),
@@ -130,7 +134,10 @@ impl State {
                 self.inbox.pauses_owed -= 1;
                 self.send(ToGateway::Paused);
             }
-            if self.link.as_ref().map_or(true, |link| link.listen(self.inbox.sleepers > 0)) {
+            // Bulk results must be fetched although nobody waits for them yet.
+            let wants_frames =
+                self.inbox.sleepers > 0 || (client.keeps_bulk() && !self.inbox.calls.is_empty());
+            if self.link.as_ref().map_or(true, |link| link.listen(wants_frames)) {
                 return;
             }
             self.receive(client);
@@ -205,17 +212,17 @@ impl Session {
     /// Returns whether the lock was let go meanwhile.
     fn finish_turn(&self, state: &mut MutexGuard<'_, State>) -> bool {
         state.settle(&self.client);
-        let afterwards = &mut state.inbox.afterwards;
-        if std::mem::take(&mut afterwards.has_descriptions) {
+        let after_unlock = &mut state.inbox.after_unlock;
+        if std::mem::take(&mut after_unlock.has_descriptions) {
             self.described.notify_all();
         }
-        if afterwards.wakers.is_empty() && afterwards.handles.is_empty() {
+        if after_unlock.wakers.is_empty() && after_unlock.handles.is_empty() {
             return false;
         }
-        let afterwards = std::mem::take(afterwards);
+        let after_unlock = std::mem::take(after_unlock);
         MutexGuard::unlocked(state, || {
-            afterwards.wakers.into_iter().for_each(std::task::Waker::wake);
-            drop(afterwards.handles);
+            after_unlock.wakers.into_iter().for_each(std::task::Waker::wake);
+            drop(after_unlock.handles);
         });
         true
     }
@@ -226,7 +233,7 @@ impl Session {
 
     /// Whether large arguments are to stay here, until the ranks fetch them.
     pub fn keeps_bulk(&self) -> bool {
-        matches!(&self.client, Client::Rank { fabric, .. } if fabric.identity().listen.is_some())
+        self.client.keeps_bulk()
     }
 
     pub(super) fn close(&self, cause: Report) {
@@ -258,8 +265,11 @@ impl Session {
                     state.cutting += 1;
                     return Ok(Cutting { session: self, description });
                 }
-                _ if std::mem::replace(&mut known.is_asked_for, true) => {}
-                _ => state.send(ToGateway::Describe(Box::new(handle.clone()))),
+                _ if known.is_asked_for => {}
+                _ => {
+                    known.is_asked_for = true;
+                    state.send(ToGateway::Describe(Box::new(handle.clone())));
+                }
             }
             state.inbox.sleepers += 1;
             let has_unlocked = self.finish_turn(&mut state);
@@ -291,16 +301,19 @@ impl Session {
     pub(super) fn call_waits(&self) -> Vec<CallWait> {
         let Client::Rank { id, .. } = self.client else { return Vec::new() };
         let wait = |(&number, slot): (&CallNumber, &Slot)| {
-            let (waiter, since) = slot.wait?;
-            let awaited = ClientCall(id, number);
+            let wait = slot.wait?;
             Some(CallWait {
-                waiter: waiter.call,
-                awaited,
-                blocks_rank: waiter.blocks_rank,
-                length: since.elapsed(),
+                waiter: wait.waiter.call,
+                awaited: ClientCall(id, number),
+                blocks_rank: wait.waiter.blocks_rank,
+                length: wait.since.elapsed(),
+                confirmed_length: wait.confirmed_length(),
             })
         };
-        self.state.lock().inbox.calls.iter().filter_map(wait).collect()
+        self.turn(|state| {
+            state.inbox.wake_waiters();
+            state.inbox.calls.iter().filter_map(wait).collect()
+        })
     }
 }
 

@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::RemoteId;
 use rankwise_proto::messages::call::RemoteRef;
@@ -24,11 +25,42 @@ use super::handle::{ReleaseGuard, RemoteHandle, Stored, attach_handles, handles_
 pub const BULK_FROM: u64 = 128 << 10;
 
 /// Each item is a payload, in parts that several may share.
-struct Payloads(Vec<Vec<Payload>>);
+struct Payloads {
+    items: Vec<Vec<Payload>>,
+    _unfetched: Option<UnfetchedResult>,
+}
+
+/// How long a rank that ends in order waits for its callers to fetch its results.
+const LAST_FETCH_TIMEOUT: Duration = Duration::from_secs(2);
+
+static UNFETCHED_RESULTS: Mutex<usize> = Mutex::new(0);
+static RESULT_FREED: Condvar = Condvar::new();
+
+/// Counts among those for as long as it is held.
+struct UnfetchedResult;
+
+impl UnfetchedResult {
+    fn new() -> Self {
+        *UNFETCHED_RESULTS.lock() += 1;
+        Self
+    }
+}
+
+impl Drop for UnfetchedResult {
+    fn drop(&mut self) {
+        *UNFETCHED_RESULTS.lock() -= 1;
+        RESULT_FREED.notify_all();
+    }
+}
+
+/// Blocks until no caller needs a result of this process's, or for a short while.
+pub(crate) fn await_last_fetches() {
+    RESULT_FREED.wait_while_for(&mut UNFETCHED_RESULTS.lock(), |count| *count > 0, LAST_FETCH_TIMEOUT);
+}
 
 impl Stored for Payloads {
     fn encode(&self, items: Option<Range<usize>>) -> Result<Payload, String> {
-        let parts = items.and_then(|items| self.0.get(items.start)).ok_or("it has no such item")?;
+        let parts = items.and_then(|items| self.items.get(items.start)).ok_or("it has no such item")?;
         let mut encoder = Encoder::default();
         for part in parts {
             encoder.append(&part.without_handles());
@@ -39,7 +71,11 @@ impl Stored for Payloads {
 
 /// Keeps payloads, each given as its parts, and gives one that stands for each.
 pub fn keep(payloads: Vec<Vec<Payload>>) -> Vec<Payload> {
-    let handle = RemoteHandle::store(Payloads(payloads.clone()));
+    store(payloads, None)
+}
+
+fn store(payloads: Vec<Vec<Payload>>, unfetched: Option<UnfetchedResult>) -> Vec<Payload> {
+    let handle = RemoteHandle::store(Payloads { items: payloads.clone(), _unfetched: unfetched });
     let stand_in = |(position, parts): (usize, &Vec<Payload>)| {
         let size = parts.iter().map(Payload::size).sum();
         let mut payload = Indirect { id: handle.id(), position, size }.to_payload();
@@ -52,9 +88,13 @@ pub fn keep(payloads: Vec<Vec<Payload>>) -> Vec<Payload> {
     payloads.iter().enumerate().map(stand_in).collect()
 }
 
-/// What [`keep`] gives for a large one.
+/// What [`keep`] gives, for a large result.
 pub fn keep_if_large(payload: Payload) -> Payload {
-    if payload.size() < BULK_FROM { payload } else { keep(vec![vec![payload]]).swap_remove(0) }
+    if payload.size() < BULK_FROM {
+        payload
+    } else {
+        store(vec![vec![payload]], Some(UnfetchedResult::new())).swap_remove(0)
+    }
 }
 
 /// The piece that a payload stands for, if it does.

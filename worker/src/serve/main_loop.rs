@@ -77,6 +77,7 @@ pub fn serve(identity: Identity, lane: LaneEnd, agent: UnixStream, find_type: Fi
         let mut objects = Objects::new(rank, executor.clone(), find_type);
         answer_calls(&executor, &mut objects).map(|()| executor.fabric.leave_calls())
     };
+    crate::remote::bulk::await_last_fetches();
     nccl::shut_down();
     runtime.shutdown_background();
     served

@@ -133,7 +133,42 @@ impl Recorder {
             _ => self.recent.push_back(span.clone()),
         }
         if self.recent.len() > RECENT_SPANS {
-            self.recent.pop_front();
+            self.merge_oldest();
         }
+    }
+
+    /// Into the next of its kind, if that follows soon, so that a busy rank's past does not look idle.
+    fn merge_oldest(&mut self) {
+        let Some(oldest) = self.recent.pop_front() else { return };
+        let next = self.recent.iter_mut().find(|next| next.kind == oldest.kind);
+        if let Some(next) = next.filter(|next| next.start < oldest.start + oldest.length + 10 * GRAIN) {
+            let end = (next.start + next.length).max(oldest.start + oldest.length);
+            next.start = next.start.min(oldest.start);
+            (next.length, next.count) = (end - next.start, next.count + oldest.count);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn more_spans_than_are_kept_still_cover_all_the_time() {
+        let mut recorder = Recorder { unsent: Vec::new(), recent: VecDeque::new(), watched_until: 0 };
+        for step in 0..1000 {
+            let (name, detail, start) = ("step".to_owned(), String::new(), step * 50_000);
+            recorder.remember(&Span {
+                kind: SpanKind::Call,
+                name,
+                detail,
+                start,
+                length: 45_000,
+                thread: 0,
+                count: 1,
+            });
+        }
+        let count: u64 = recorder.recent.iter().map(|span| span.count).sum();
+        assert_eq!((recorder.recent.len(), recorder.recent[0].start, count), (RECENT_SPANS, 0, 1000));
     }
 }

@@ -121,14 +121,14 @@ impl WaitGraph {
 
     /// Whether the rank waits for anything that counts. If no rank of a group does, its calls are in no circle.
     pub fn is_waiting(activity: &Activity) -> bool {
-        activity.call_waits.iter().any(|wait| wait.length >= LEAST_WAIT)
+        activity.call_waits.iter().any(|wait| wait.confirmed_length >= LEAST_WAIT)
             || activity.wait.as_ref().is_some_and(|wait| wait.length >= LEAST_WAIT && !wait.is_inside_nccl)
     }
 
     /// Adds what a rank's functions wait for.
     pub fn add_rank(&mut self, group: &str, rank: usize, activity: &Activity) {
         let group = self.group(group);
-        for wait in activity.call_waits.iter().filter(|wait| wait.length >= LEAST_WAIT) {
+        for wait in activity.call_waits.iter().filter(|wait| wait.confirmed_length >= LEAST_WAIT) {
             let Some(&waiter) = self.by_event.get(&Event::EndedOn(group, rank, wait.waiter)) else {
                 continue;
             };

@@ -49,7 +49,11 @@ pub(super) fn report(graph: &WaitGraph, way: &[(VertexId, Reason)]) -> Report {
         message += &format!("\n    and so on, for {} more steps", steps.len() - MOST_STEPS);
     }
     // In the message, which unlike a note is kept when a function passes the error on.
-    message += "\n  make the functions `concurrent` and await their calls, or do not wait for one of these calls";
+    message += if steps.iter().any(|(subject, _)| matches!(subject, Subject::Hook(_))) {
+        "\n  an `on_restart` hook cannot wait for what needs its own group; move one of these calls to a later function"
+    } else {
+        "\n  make the functions `concurrent` and await their calls, or do not wait for one of these calls"
+    };
     let report = Report::new(ErrorKind::Deadlock, message);
     let first_rank = steps.iter().find_map(|(subject, _)| match subject {
         Subject::Function { group, rank, .. } => Some((group, *rank)),

@@ -79,13 +79,14 @@ pub(super) fn failed<P>(call: &PendingCall<P>, group: &str) -> Option<Report> {
         }
         let what = if failure.kind == ErrorKind::Collective { "collective" } else { "call" };
         report.notes.push(match &origin.function {
-            Some(function) => format!("that failed the {what} on {listed}, through its call of `{function}`"),
+            Some(_) => format!("that failed the {what} on {listed}, in `{}`", call.submission.function),
             None => format!("that failed the {what} on {listed}"),
         });
         // A failed rebuild is the loss of a rank of this group.
         if other_group.is_none() || call.submission.kind != CallKind::Rebuild {
             report.rank = Some(origin.rank);
             report.group = other_group.cloned();
+            report.function.clone_from(&origin.function);
         }
     } else if ranks.len() > 1 {
         report.notes.push(format!("{listed} failed in the same way"));

@@ -266,8 +266,8 @@ impl<P: Clone + Default> CallTable<P> {
         let mut unsent_chunks = None;
         let outcome = match result {
             Ok(results) => Ok(Completed { results, sequence: call.sequence, losses: call.losses }),
-            Err(report) => {
-                let mut report = report.in_function(&call.submission.function);
+            Err(mut report) => {
+                report.function.get_or_insert_with(|| call.submission.function.to_string());
                 if *report.group.get_or_insert_with(|| self.group.clone()) == self.group {
                     report.place = report.place.or_else(|| self.locations.get(&report.rank?).cloned());
                 }

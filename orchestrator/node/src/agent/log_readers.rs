@@ -1,6 +1,8 @@
 //! Answers `rankwise logs --head`, on a connection that the head joins to the command's.
 
+use std::cell::Cell;
 use std::io::{self, BufWriter, Write};
+use std::time::{Duration, Instant};
 
 use rankwise_proto::address::HeadAddress;
 use rankwise_proto::ids::RequestId;
@@ -18,12 +20,19 @@ use crate::run_logs;
 
 const CHUNK: usize = 64 << 10;
 
+/// An empty reply this often shows the command that a quiet log is still being read.
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
+
 /// Takes bytes no faster than the command does, and fails once that is gone.
-struct Replies(mpsc::Sender<LogReply>);
+struct Replies {
+    queue: mpsc::Sender<LogReply>,
+    last_sent: Cell<Instant>,
+}
 
 impl Replies {
     fn send(&self, reply: LogReply) -> io::Result<()> {
-        self.0.blocking_send(reply).map_err(|_| io::ErrorKind::BrokenPipe.into())
+        self.last_sent.set(Instant::now());
+        self.queue.blocking_send(reply).map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 }
 
@@ -34,7 +43,11 @@ impl Write for &Replies {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        if self.0.is_closed() { Err(io::ErrorKind::BrokenPipe.into()) } else { Ok(()) }
+        if self.last_sent.get().elapsed() < HEARTBEAT_EVERY {
+            Ok(())
+        } else {
+            self.send(LogReply::Bytes(Vec::new()))
+        }
     }
 }
 
@@ -55,7 +68,7 @@ async fn answer(mut connection: Connection) -> io::Result<()> {
     let request = timeout(HANDSHAKE_TIMEOUT, read_message(&mut connection)).await??;
     let (replies, mut unsent) = mpsc::channel(4);
     BlockingThread::new("rankwise-logs").start(move || {
-        let replies = Replies(replies);
+        let replies = Replies { queue: replies, last_sent: Cell::new(Instant::now()) };
         let last = read(request, &replies)
             .map_or_else(|cause| LogReply::Failed(cause.to_string()), |()| LogReply::End);
         let _ = replies.send(last);

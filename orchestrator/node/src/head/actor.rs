@@ -42,8 +42,8 @@ pub(super) struct NodeLinks {
 pub(super) enum Message {
     Connected(NodeId, Sender<FromHead>, Inbox<ToHead>, Option<IpAddr>),
     Received(NodeId, Result<ToHead, Closed>),
-    /// For the peer that asked.
-    Described(NodeId, BTreeMap<JobId, JobDetail>),
+    /// For the peer that asked, with `None` from each driver that did not answer.
+    Described(NodeId, BTreeMap<JobId, Option<JobDetail>>),
     Deadline,
     ListNodes(oneshot::Sender<NodeLinks>),
     Finish(i32, oneshot::Sender<()>),
@@ -118,7 +118,10 @@ impl Actor for Head {
                 );
             }
             Message::Received(id, Ok(ToHead::Describe(wanted))) => state.inspect(id, &wanted, myself.clone()),
-            Message::Described(id, details) => {
+            Message::Described(id, mut answers) => {
+                // A job that has opened meanwhile was not asked.
+                let answer = |job| Some((job, answers.remove(&job).unwrap_or(Some(JobDetail::default()))?));
+                let details = state.jobs().filter_map(answer).collect();
                 let outward = self.outward_ip(state);
                 let overview = state.ledger.overview(|node| Some(state.contact(node, outward)?.ip), &details);
                 if let Some(asker) = state.peers.get(&id) {
@@ -175,11 +178,7 @@ impl Actor for Head {
     async fn post_stop(&self, _: ActorRef<Message>, state: &mut State) -> Result<(), ActorProcessingErr> {
         // Such a head is stopped by its own driver, which lives on.
         if matches!(self.head_mode, HeadMode::OneMachine) {
-            for peer in state.peers.values() {
-                if let PeerRole::Driver(job) = peer.role {
-                    job_events::close(job);
-                }
-            }
+            state.jobs().for_each(job_events::close);
         }
         Ok(())
     }
@@ -367,6 +366,12 @@ impl State {
         })
     }
 
+    fn jobs(&self) -> impl Iterator<Item = JobId> {
+        self.peers
+            .values()
+            .filter_map(|peer| if let PeerRole::Driver(job) = peer.role { Some(job) } else { None })
+    }
+
     /// Asks every driver about its job, for the peer `asker`.
     fn inspect(&self, asker: NodeId, wanted: &Inspection, head: ActorRef<Message>) {
         let ask = |peer: &Peer| {
@@ -374,13 +379,13 @@ impl State {
             let (job, wanted) = (*job, wanted.clone());
             let asked =
                 peer.inspections.ask(move |request_id| sender.send(&FromHead::Inspect(request_id, wanted)));
-            Some(
-                async move { Some((job, tokio::time::timeout(INSPECTION_TIMEOUT, asked).await.ok()?.ok()?)) },
-            )
+            Some(async move {
+                (job, tokio::time::timeout(INSPECTION_TIMEOUT, asked).await.ok().and_then(Result::ok))
+            })
         };
         let asked = futures::future::join_all(self.peers.values().filter_map(ask));
         tokio::spawn(async move {
-            let details = asked.await.into_iter().flatten().collect();
+            let details = asked.await.into_iter().collect();
             let _ = head.cast(Message::Described(asker, details));
         });
     }

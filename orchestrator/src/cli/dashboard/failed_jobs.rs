@@ -9,7 +9,8 @@ use rankwise_node::head::KEPT_FAILED_JOBS;
 use rankwise_proto::address::{HeadAddress, HostPort, LocalName};
 use rankwise_proto::ids::JobId;
 use rankwise_proto::messages::head::{HEAD_SOCKET, Opening};
-use rankwise_proto::messages::status::{FailedJob, JobEvent, Overview};
+use rankwise_proto::messages::metric::MetricView;
+use rankwise_proto::messages::status::{FailedJob, FailureView, JobEvent, Overview};
 use rankwise_proto::token::Token;
 use rankwise_transport::link::Closed;
 use rankwise_transport::net::local_names;
@@ -24,22 +25,35 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// A head on another machine that is silent for this long is dialled again.
 const LIVENESS: Duration = Duration::from_secs(10);
 
+/// What is known of a job, in case that its driver ends without a word.
+#[derive(Default)]
+struct OpenJob {
+    name: String,
+    failures: Vec<FailureView>,
+    metrics: Vec<MetricView>,
+}
+
 #[derive(Default)]
 struct Jobs {
-    /// What is known of each, in case that its driver ends without a word.
-    open: HashMap<JobId, FailedJob>,
-    failed: VecDeque<FailedJob>,
+    open: HashMap<JobId, OpenJob>,
+    /// Oldest first.
+    failed: VecDeque<Arc<FailedJob>>,
 }
 
 impl Jobs {
     fn fail(&mut self, mut job: FailedJob) {
-        let earlier = self.failed.iter().position(|earlier| earlier.id == job.id);
-        let known = self.open.remove(&job.id).or_else(|| self.failed.remove(earlier?));
         // A head knows neither of these.
-        if let Some(known) = known.filter(|_| job.failures.is_empty() && job.metrics.is_empty()) {
+        if let Some(known) = self.open.remove(&job.id)
+            && job.failures.is_empty()
+            && job.metrics.is_empty()
+        {
             (job.failures, job.metrics) = (known.failures, known.metrics);
         }
-        self.failed.insert(self.failed.partition_point(|earlier| earlier.time <= job.time), job);
+        // A head tells all again on each new link.
+        if self.failed.iter().all(|earlier| earlier.id != job.id) {
+            self.failed
+                .insert(self.failed.partition_point(|earlier| earlier.time <= job.time), Arc::new(job));
+        }
         if self.failed.len() > KEPT_FAILED_JOBS {
             self.failed.pop_front();
         }
@@ -50,8 +64,7 @@ impl Jobs {
             JobEvent::Opened(id, name) => {
                 // It was only the way to its head that had failed.
                 self.failed.retain(|job| job.id != id);
-                let (cause, failures, metrics) = Default::default();
-                self.open.entry(id).or_insert(FailedJob { id, name, time: 0, cause, failures, metrics });
+                self.open.entry(id).or_default().name = name;
             }
             JobEvent::Closed(id) => _ = self.open.remove(&id),
             JobEvent::Failed(job) => self.fail(job),
@@ -64,7 +77,7 @@ pub(super) struct FailedJobs(Mutex<Jobs>);
 
 impl FailedJobs {
     /// Oldest first.
-    pub fn list(&self) -> Vec<FailedJob> {
+    pub fn list(&self) -> Vec<Arc<FailedJob>> {
         self.0.lock().failed.iter().cloned().collect()
     }
 
@@ -101,8 +114,16 @@ impl FailedJobs {
         };
         let mut jobs = self.0.lock();
         for id in own {
-            if let Some(job) = jobs.open.remove(&id).filter(|_| closed == Closed::Hangup) {
-                jobs.fail(FailedJob { time: timeline::now(), cause: cause.to_owned(), ..job });
+            let Some(OpenJob { name, failures, metrics }) = jobs.open.remove(&id) else { continue };
+            if closed == Closed::Hangup {
+                jobs.fail(FailedJob {
+                    id,
+                    name,
+                    time: timeline::now(),
+                    cause: cause.to_owned(),
+                    failures,
+                    metrics,
+                });
             }
         }
         true
@@ -126,8 +147,9 @@ impl FailedJobs {
                         tokio::time::sleep(LIVENESS).await;
                     }
                 };
-                followed.entry(name).or_insert_with(|| (Task::spawn(follow), Instant::now())).1 =
-                    Instant::now();
+                let (_, last_seen) =
+                    followed.entry(name).or_insert_with(|| (Task::spawn(follow), Instant::now()));
+                *last_seen = Instant::now();
             }
             // The link outlives its head, for the driver's exit status.
             followed.retain(|_, (_, last_seen)| last_seen.elapsed() < 2 * EXIT_FOLLOWS_WITHIN);

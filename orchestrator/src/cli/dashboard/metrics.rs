@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
+use std::sync::Arc;
 
 use rankwise_proto::messages::status::{
     DeviceView, FailedJob, JobView, Overview, RankState, RankView, title_of,
@@ -88,8 +89,12 @@ const OF_DEVICES: [DeviceMeasure; 6] = [
     }),
 ];
 
-pub(super) fn text(Overview { nodes, jobs }: &Overview, failed: &[FailedJob]) -> String {
-    let mut text = String::new();
+/// There is no `overview` if the head did not answer.
+pub(super) fn text(overview: Option<&Overview>, failed: &[Arc<FailedJob>]) -> String {
+    let (mut text, nothing) = (String::new(), Overview::default());
+    let silence = std::iter::once((String::new(), f64::from(overview.is_none())));
+    gauge(&mut text, "head_unresponsive", "Whether the head did not answer.", silence);
+    let Overview { nodes, jobs } = overview.unwrap_or(&nothing);
     let devices = nodes.iter().flat_map(|node| node.devices.iter().map(move |device| (node, device))).map(
         |(node, device)| {
             let labels = [

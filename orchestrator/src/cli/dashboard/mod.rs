@@ -5,6 +5,7 @@ mod metrics;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{Query, Request, State};
 use axum::http::StatusCode;
@@ -21,7 +22,7 @@ use rankwise_node::os::signals::TerminationSignals;
 use rankwise_node::os::{env, folders, token};
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_proto::ids::JobId;
-use rankwise_proto::messages::status::Inspection;
+use rankwise_proto::messages::status::{ChosenRank, FailedJob, Inspection};
 use rankwise_transport::runtime::{CONTROL, Task};
 use rankwise_worker::timeline;
 
@@ -67,6 +68,14 @@ struct Chosen {
     rank: Option<usize>,
 }
 
+/// The failed jobs that a page has already, or has dismissed.
+#[derive(serde::Deserialize)]
+struct KnownJobs {
+    /// Their ids, between commas.
+    #[serde(default)]
+    known: String,
+}
+
 struct Dashboard {
     inspector: Inspector,
     failed_jobs: Arc<FailedJobs>,
@@ -110,8 +119,9 @@ async fn status(
     State(dashboard): State<Arc<Dashboard>>,
     Query(Chosen { job, group, rank }): Query<Chosen>,
 ) -> Result<impl IntoResponse, (StatusCode, String)> {
-    let output_of = job.zip(group).zip(rank).map(|((job, group), rank)| (JobId(job), group, rank));
-    let wanted = Inspection { watch: true, output_of };
+    let chosen =
+        job.zip(group).zip(rank).map(|((job, group), rank)| ChosenRank { job: JobId(job), group, rank });
+    let wanted = Inspection { watch: true, with_history: true, chosen };
     let (overview, silent) = dashboard.inspector.overview(&wanted).await.map_err(unreachable)?;
     dashboard.failed_jobs.note(&overview);
     let json::Status { nodes, jobs } = json::status(overview);
@@ -119,16 +129,40 @@ async fn status(
 }
 
 /// It has a route of its own, since it answers when the head is gone.
-async fn failed(State(dashboard): State<Arc<Dashboard>>) -> impl IntoResponse {
-    Json(dashboard.failed_jobs.list().into_iter().map(json::failed_job).collect::<Vec<_>>())
+async fn failed(
+    State(dashboard): State<Arc<Dashboard>>,
+    Query(KnownJobs { known }): Query<KnownJobs>,
+) -> impl IntoResponse {
+    let (known, all) = (Vec::from_iter(known.split(',')), dashboard.failed_jobs.list());
+    let ids: Vec<_> = all.iter().map(|job| json::job_id(job.id)).collect();
+    let unknown = all.iter().filter(|job| !known.contains(&&*json::job_id(job.id)));
+    let jobs: Vec<_> = unknown.map(|job| json::failed_job(FailedJob::clone(job))).collect();
+    Json(serde_json::json!({"ids": ids, "jobs": jobs}))
 }
 
 async fn measures(
     State(dashboard): State<Arc<Dashboard>>,
 ) -> Result<impl IntoResponse, (StatusCode, String)> {
-    let (overview, _) = dashboard.inspector.overview(&Inspection::default()).await.map_err(unreachable)?;
-    let text = metrics::text(&overview, &dashboard.failed_jobs.list());
+    let (answer, failed) =
+        (dashboard.inspector.overview(&Inspection::default()).await, dashboard.failed_jobs.list());
+    let text = match answer {
+        Ok((overview, _)) => metrics::text(Some(&overview), &failed),
+        // A job's own head ends with it.
+        Err(_) if !failed.is_empty() => metrics::text(None, &failed),
+        Err(cause) => return Err(unreachable(cause)),
+    };
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
+}
+
+/// Whether or not a page is open, so that the card of a driver that is killed has recent figures.
+async fn keep_noting(dashboard: Arc<Dashboard>) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        let wanted = Inspection { with_history: true, ..Inspection::default() };
+        if let Ok((overview, _)) = dashboard.inspector.overview(&wanted).await {
+            dashboard.failed_jobs.note(&overview);
+        }
+    }
 }
 
 async fn serve(Options { heads, listen }: Options) -> Result<i32, Error> {
@@ -139,6 +173,7 @@ async fn serve(Options { heads, listen }: Options) -> Result<i32, Error> {
         None => Task::spawn(failed_jobs.clone().follow_local_heads()),
     };
     let dashboard = Arc::new(Dashboard { inspector: Inspector::new(heads), failed_jobs, key });
+    let _noting = Task::spawn(keep_noting(dashboard.clone()));
     let mut routes = Router::new();
     for (route, kind, text) in PAGE {
         routes = routes.route(route, get(move || std::future::ready(([(CONTENT_TYPE, kind)], text))));

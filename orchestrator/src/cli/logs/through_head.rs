@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::join_all;
 use futures::stream::{self, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
@@ -17,7 +18,7 @@ use rankwise_proto::messages::logs::{LogQuery, LogReply, LogRequest, LogSelectio
 use rankwise_proto::token::Token;
 use rankwise_transport::net::{Connection, HANDSHAKE_TIMEOUT, NetError, read_message, write_message};
 use rankwise_transport::runtime::{CONTROL, Task};
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout;
 
 use crate::cli::output::{print, system};
@@ -25,23 +26,60 @@ use crate::cli::output::{print, system};
 const NODES_AT_ONCE: usize = 32;
 
 /// How often a follower looks for nodes that the run has spread to.
-const LOOK_EVERY: Duration = Duration::from_secs(2);
+const LOOK_EVERY: Duration = Duration::from_secs(5);
 
-/// A head whose machine is silent for this long is given up.
-const LIVENESS: Duration = Duration::from_secs(30);
+/// A node that says nothing for this long is given up.
+const LIVENESS: Duration = Duration::from_secs(10);
+
+/// A head drops handshakes when it has too many.
+static DIALS: Semaphore = Semaphore::const_new(NODES_AT_ONCE);
+
+/// Each folder of each run, with a node that has it.
+type Folders = Vec<(String, RunView)>;
+
+#[derive(Default)]
+struct Look {
+    folders: Folders,
+    /// By node.
+    failures: Vec<(String, io::Error)>,
+}
+
+/// The folders that are being read, and the nodes that they are read on.
+#[derive(Default)]
+struct Taken {
+    folders: BTreeSet<String>,
+    nodes: BTreeSet<String>,
+}
+
+impl Taken {
+    /// Gives one node for each further folder of `run`.
+    fn take(&mut self, mut folders: Folders, run: &str, selection: &LogSelection) -> Vec<String> {
+        // Of the nodes that share a folder, only those with ranks may see that it is in use.
+        folders.sort_by(|(_, a), (_, b)| (a.logs.first(), b.is_running).cmp(&(b.logs.first(), a.is_running)));
+        let mut nodes = Vec::new();
+        for (node, folder) in folders {
+            let is_wanted = selection.follow || folder.logs.iter().any(|log| selection.includes(log));
+            if folder.name == run && is_wanted && self.folders.insert(folder.folder_id) {
+                self.nodes.insert(node.clone());
+                nodes.push(node);
+            }
+        }
+        nodes
+    }
+}
 
 pub(super) struct Nodes {
     head: HeadAddress,
     token: Token,
     folder: Option<PathBuf>,
-    /// Each folder of each run with a node that has it, as last seen.
-    folders: Mutex<Vec<(String, RunView)>>,
+    /// As first seen.
+    folders: Mutex<Folders>,
     /// Why, by node.
     unread: Mutex<BTreeMap<String, String>>,
 }
 
 async fn next_reply(connection: &mut Connection) -> io::Result<Option<LogReply>> {
-    match read_message(connection).await? {
+    match timeout(LIVENESS, read_message(connection)).await?? {
         LogReply::End => Ok(None),
         LogReply::Failed(cause) => Err(io::Error::other(cause)),
         reply => Ok(Some(reply)),
@@ -57,9 +95,11 @@ impl Nodes {
     /// Oldest first, each with its logs on all nodes.
     pub fn runs(self: &Arc<Self>) -> Result<Vec<RunView>, Error> {
         let nodes = self.clone();
-        CONTROL.wait(async move { nodes.look().await }).map_err(system)??;
+        let Look { folders, failures } =
+            CONTROL.wait(async move { nodes.look(&BTreeSet::new()).await }).map_err(system)??;
+        failures.into_iter().for_each(|(node, cause)| self.note_unread(node, &cause));
         let mut runs = Vec::<RunView>::new();
-        for (_, folder) in &*self.folders.lock() {
+        for (_, folder) in &folders {
             match runs.iter_mut().find(|run| run.name == folder.name) {
                 Some(run) => {
                     run.started = run.started.min(folder.started);
@@ -70,6 +110,7 @@ impl Nodes {
             }
         }
         runs.sort_by_key(|run| run.started);
+        *self.folders.lock() = folders;
         Ok(runs)
     }
 
@@ -111,34 +152,25 @@ impl Nodes {
     }
 
     async fn ask(&self, node: &str, query: LogQuery) -> io::Result<Connection> {
+        let _dialling = DIALS.acquire().await;
         let dialled =
             Connection::dial_head(&self.head, Some(&self.token), &Opening::Logs(node.to_owned())).await;
         let mut connection =
             dialled.map_err(|failure| io::Error::other(failure.report("its head").message))?;
-        connection.notice_silence(LIVENESS)?;
         write_message(&mut connection, &LogRequest { folder: self.folder.clone(), query }).await?;
         Ok(connection)
     }
 
-    async fn runs_on(&self, node: String) -> Vec<(String, RunView)> {
-        let mut runs = Vec::new();
-        let listing = async {
-            let mut connection = self.ask(&node, LogQuery::Runs).await?;
-            while let Some(LogReply::Run(run)) =
-                timeout(HANDSHAKE_TIMEOUT, next_reply(&mut connection)).await??
-            {
-                runs.push((node.clone(), run));
-            }
-            Ok(())
-        };
-        if let Err(cause) = listing.await {
-            self.note_unread(node, &cause);
+    async fn runs_on(&self, node: &str) -> io::Result<Folders> {
+        let (mut connection, mut runs) = (self.ask(node, LogQuery::Runs).await?, Vec::new());
+        while let Some(LogReply::Run(run)) = next_reply(&mut connection).await? {
+            runs.push((node.to_owned(), run));
         }
-        runs
+        Ok(runs)
     }
 
-    /// Asks every node for its runs.
-    async fn look(&self) -> Result<(), Error> {
+    /// Asks every node but those in `skipped` for its runs.
+    async fn look(&self, skipped: &BTreeSet<String>) -> Result<Look, Error> {
         let asking = async {
             let mut connection =
                 Connection::dial_head(&self.head, Some(&self.token), &Opening::Nodes).await?;
@@ -147,15 +179,20 @@ impl Nodes {
         };
         let nodes = asking.await.map_err(|failure| {
             let report = failure.report(format_args!("the head at {}", self.head));
-            report.note(
-                "a job's own head ends with the job; after that, run `rankwise logs` on the rank's node",
-            )
+            let advice =
+                "a job's own head ends with the job; after that, run `rankwise logs` on the rank's node";
+            if failure.may_pass() { report.note(advice) } else { report }
         })?;
-        let mut folders =
-            stream::iter(nodes).map(|node| self.runs_on(node)).buffered(NODES_AT_ONCE).concat().await;
-        folders.sort_by(|(_, a), (_, b)| a.logs.first().cmp(&b.logs.first()));
-        *self.folders.lock() = folders;
-        Ok(())
+        let asked = nodes.into_iter().filter(|node| !skipped.contains(node));
+        let answers = join_all(asked.map(|node| async move { (self.runs_on(&node).await, node) }));
+        let mut look = Look::default();
+        for (answer, node) in answers.await {
+            match answer {
+                Ok(folders) => look.folders.extend(folders),
+                Err(cause) => look.failures.push((node, cause)),
+            }
+        }
+        Ok(look)
     }
 
     /// Passes on whole lines only, since those of other nodes come between them.
@@ -175,32 +212,22 @@ impl Nodes {
         }
     }
 
-    /// One node for each of the run's folders that is not in `taken` yet. It adds those.
-    fn take_folders(&self, run: &str, selection: &LogSelection, taken: &mut BTreeSet<String>) -> Vec<String> {
-        let folders = self.folders.lock();
-        let is_wanted = |folder: &RunView| {
-            folder.name == run && (selection.follow || folder.logs.iter().any(|log| selection.includes(log)))
-        };
-        let new =
-            folders.iter().filter(|(_, folder)| is_wanted(folder) && taken.insert(folder.folder_id.clone()));
-        new.map(|(node, _)| node.clone()).collect()
-    }
-
     async fn read_all(self: Arc<Self>, run: String, selection: LogSelection, lines: mpsc::Sender<Vec<u8>>) {
         let read = |node| self.read(node, LogQuery::Lines(run.clone(), selection.clone()), &lines);
-        let mut taken = BTreeSet::new();
-        let first = self.take_folders(&run, &selection, &mut taken);
+        let mut taken = Taken::default();
+        let first = taken.take(self.folders.lock().clone(), &run, &selection);
         if !selection.follow {
             return stream::iter(first).for_each(read).await;
         }
         let mut reading: FuturesUnordered<_> = first.into_iter().map(read).collect();
-        while !reading.is_empty() {
-            let looking = tokio::time::sleep(LOOK_EVERY).then(|()| self.look());
-            tokio::select! {
-                () = async { while reading.next().await.is_some() {} } => {}
-                _ = looking => {}
-            }
-            reading.extend(self.take_folders(&run, &selection, &mut taken).into_iter().map(read));
+        loop {
+            let look = tokio::select! {
+                () = async { while reading.next().await.is_some() {} } => return,
+                look = tokio::time::sleep(LOOK_EVERY).then(|()| self.look(&taken.nodes)) => look,
+            };
+            // A node that fails now had no part in the run when it last answered.
+            reading
+                .extend(taken.take(look.unwrap_or_default().folders, &run, &selection).into_iter().map(read));
         }
     }
 }

@@ -29,7 +29,7 @@ use super::output::system;
 use crate::config::mistake::suggest;
 use crate::config::{Config, GroupConfig, Settings};
 use crate::driver::exit;
-use crate::driver::job::Job;
+use crate::driver::job::{self, Job};
 use crate::driver::supervisor::ScriptEnd;
 use crate::site::LaunchMode;
 
@@ -47,12 +47,8 @@ fn config(options: &Options, script: &Script) -> Result<(Config, String), Error>
     let (Some(file), Some(name)) = (&options.config, options.group.clone()) else {
         let group = GroupConfig::new(&options.role, Device::Cpu)
             .ranks(options.nnodes * script.processes.unwrap_or(1));
-        let title = options.rdzv_id.as_str();
         let builder = Config::builder().group(group).placement_timeout(JOIN_TIMEOUT).shutdown_grace(GRACE);
-        return Ok((
-            if title == "none" { builder } else { builder.experiment(title) }.build()?,
-            options.role.clone(),
-        ));
+        return Ok((builder.build()?, options.role.clone()));
     };
     let config = Config::load(file)?;
     let names: Vec<&str> = config.groups.iter().map(|group| group.name()).collect();
@@ -80,7 +76,9 @@ async fn supervise(
     // A script hears of a signal itself, and saves within `shutdown_grace`.
     let settings = Settings { preemption_grace: None, ..settings };
     let console = Console::start(own_entry()?).map_err(system)?;
-    let starting = Job::start(options.script_name(), config, settings, mode, console, exit::register);
+    let title = config.experiment.clone().unwrap_or_else(|| options.script_name());
+    let job_name = job::name(&title, Some(&*options.rdzv_id).filter(|id| *id != "none"));
+    let starting = Job::start(job_name, config, settings, mode, console, exit::register);
     let job = tokio::select! {
         job = starting => job?,
         number = signals.next() => return Ok(128 + number),

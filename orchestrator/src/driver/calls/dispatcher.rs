@@ -137,6 +137,7 @@ impl Dispatcher {
             }
             ProcessAction::ResizeEnded(result) => {
                 self.services.directories.resize(&self.group, self.state.world_size());
+                self.services.metrics.lock().resize_group(&self.group, self.state.world_size());
                 // After a failure, it has gone back to its old size with no pause.
                 self.services.clients.announce_resize(&self.group);
                 if let Some(waiter) = self.resize_waiter.take() {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_proto::ids::{ClientId, RequestId};
@@ -13,6 +14,8 @@ use rankwise_transport::lane::Channel;
 use rankwise_transport::limits::explained;
 use rankwise_transport::net::{Connection, Listener, NetError, write_message};
 use rankwise_transport::runtime::GATEWAY;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::caller::Caller;
 use super::connection::serve;
@@ -67,6 +70,25 @@ async fn serve_rank(job: Weak<Job>, Applicant { rank: owner, refuse }: Applicant
     }
 }
 
+/// Resolves when the process at the other end has exited, or with `None` if that cannot be known. The connection does
+/// not tell while a forked child has it too.
+fn exit_of(connection: &Connection, is_direct: bool) -> impl Future<Output = Option<()>> + use<> {
+    let pid = match connection {
+        Connection::Local(socket) if is_direct => {
+            socket.peer_cred().ok().and_then(|peer| Pid::from_raw(peer.pid()?))
+        }
+        _ => None,
+    };
+    let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    async {
+        let process = process?;
+        while poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec::default())) != Ok(1) {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        Some(())
+    }
+}
+
 /// A connection that the head passes on is a stream, even where it is a local one at this end.
 async fn serve_program(
     job: Weak<Job>,
@@ -79,10 +101,14 @@ async fn serve_program(
     let liveness = services.settings.liveness_timeout;
     connection.notice_silence(liveness)?;
     write_message(&mut connection, &Welcome { handle, liveness }).await?;
+    let exited = exit_of(&connection, is_direct);
     let (channel, wakeups) =
         if is_direct { Channel::offer(connection).await? } else { Channel::of_stream(connection) };
     let id = ClientId(services.fresh_id());
-    serve(Session::new(id, (job, services), Caller::of_program(), channel), wakeups).await;
+    tokio::select! {
+        () = serve(Session::new(id, (job, services), Caller::of_program(), channel), wakeups) => {}
+        Some(()) = exited => {}
+    }
     Ok(())
 }
 
@@ -97,6 +123,7 @@ async fn serve_through_head(job: Weak<Job>, request_id: RequestId, name: String)
 pub(crate) async fn publish(job: Arc<Job>, name: String, handle: HandleId) -> Result<(), Error> {
     job.groups()?;
     let services = job.services().clone();
+    let _one_at_a_time = services.publishing.lock().await;
     if services.published.replace(&name, &handle) {
         return Ok(());
     }

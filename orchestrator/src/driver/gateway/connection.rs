@@ -26,7 +26,7 @@ pub(super) async fn serve(mut session: Session, wakeups: Wakeups) {
             biased;
             Some(event) = events.recv() => {
                 if !session.on_event(event) {
-                    // What has ended by now is still told.
+                    // A client on this machine still learns what has ended by now, as far as its lane has room.
                     let _ = session.serve_round();
                     return;
                 }

@@ -9,5 +9,6 @@ mod connection;
 mod prefetch;
 mod served_call;
 mod session;
+mod submit_order;
 
 pub(crate) use self::accept::{publish, start};

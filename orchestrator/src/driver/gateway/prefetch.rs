@@ -2,14 +2,16 @@
 //!
 //! They stay with the caller, and if that died between two ranks' fetches, the call would run on only some.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::future::{BoxFuture, try_join_all};
-use rankwise_proto::error::Report;
+use parking_lot::Mutex;
+use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::messages::call::RemoteRef;
 use rankwise_proto::messages::directory::{Found, Listing};
 use rankwise_proto::messages::peer::Greeting;
+use rankwise_transport::limits::{Shortage, explained};
 use rankwise_transport::net::{Connection, NetError, read_message, write_message};
 use rankwise_transport::payload::Payload;
 use rankwise_worker::lost_nodes;
@@ -29,16 +31,16 @@ impl ReleaseGuard for Kept {
     }
 }
 
-/// Gives the handle that is to replace the payloads' own. The ranks' copies last until the last of them has released it.
-pub(super) type Prefetching = BoxFuture<'static, Result<Arc<RemoteHandle>, Box<Report>>>;
+/// It begins when it is first polled.
+pub(super) struct Prefetching {
+    /// Gives the handle that is to replace the payloads' own. The ranks' copies last until the last of them has
+    /// released it.
+    pub handle: BoxFuture<'static, Result<Arc<RemoteHandle>, Box<Report>>>,
+    pub unfinished_ranks: Arc<Mutex<BTreeSet<usize>>>,
+}
 
 /// `payloads` are one for each taker, or one for all. `None` if there is nothing to do.
-pub(super) fn prefetch(
-    callee: &Callee,
-    payloads: &[Payload],
-    on_rank: Option<usize>,
-    timeout: Option<Duration>,
-) -> Option<Prefetching> {
+pub(super) fn prefetch(callee: &Callee, payloads: &[Payload], on_rank: Option<usize>) -> Option<Prefetching> {
     let stored = bulk::piece_of(payloads.first()?)?.handle;
     let RemoteHandle::Far(reference, _) = &*stored else { return None };
     let plan = callee.plan(on_rank).ok()?;
@@ -52,21 +54,24 @@ pub(super) fn prefetch(
     let Found::Running(directory) = group.services.directories.find(group.spec.name(), None) else {
         return None;
     };
-    let mut fetches = Vec::new();
+    let (mut fetches, unfinished_ranks) = (Vec::new(), Arc::<Mutex<BTreeSet<usize>>>::default());
     for part in call.parts {
-        fetches.push(on_one_rank(
-            directory.ranks.get(part.rank)?.clone(),
-            reference.clone(),
-            part.payload?.items?.start,
-        ));
+        let (rank, unfinished) = (part.rank, unfinished_ranks.clone());
+        let fetch =
+            on_one_rank(directory.ranks.get(rank)?.clone(), reference.clone(), part.payload?.items?.start);
+        fetches.push(async move {
+            unfinished.lock().insert(rank);
+            let fetched = fetch.await;
+            unfinished.lock().remove(&rank);
+            fetched
+        });
     }
-    // The call then times out as any other does, with a rank to blame.
-    let fetching = tokio::time::timeout(timeout.unwrap_or(Duration::MAX), try_join_all(fetches));
     let reference = reference.clone();
-    Some(Box::pin(async move {
-        let kept = Kept { stored, _connections: fetching.await.unwrap_or(Ok(Vec::new()))? };
+    let handle = Box::pin(async move {
+        let kept = Kept { stored, _connections: try_join_all(fetches).await? };
         Ok(Arc::new(RemoteHandle::Far(reference, Box::new(kept))))
-    }))
+    });
+    Some(Prefetching { handle, unfinished_ranks })
 }
 
 /// A rank that cannot be reached is being lost, and its group decides what becomes of the call.
@@ -85,6 +90,12 @@ async fn on_one_rank(
     };
     tokio::select! {
         _ = lost_nodes::until_lost(rank.node_id) => Ok(None),
-        asked = ask => asked.unwrap_or(Ok(None)),
+        asked = ask => match asked {
+            Err(NetError::Io(cause)) if Shortage::of(&cause).is_some() => {
+                let problem = format!("this call did not run, because the driver is {}", explained(&cause));
+                Err(Box::new(Report::new(ErrorKind::Network, problem)))
+            }
+            asked => asked.unwrap_or(Ok(None)),
+        },
     }
 }

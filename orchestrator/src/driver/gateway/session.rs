@@ -18,6 +18,7 @@ use tokio::sync::{Notify, oneshot};
 
 use super::caller::Caller;
 use super::served_call::ServedCall;
+use super::submit_order::SubmitOrder;
 use crate::driver::calls::Holding;
 use crate::driver::clients::ClientEvent;
 use crate::driver::job::Job;
@@ -53,13 +54,6 @@ impl Wake for CallWaker {
     }
 }
 
-/// What waits for the calls before it to be submitted.
-enum Unsubmitted {
-    Call(CallNumber),
-    /// It is dropped then.
-    Pause(#[expect(dead_code, reason = "its drop tells the resize")] oneshot::Sender<()>),
-}
-
 pub(super) struct Session {
     pub id: ClientId,
     job: Weak<Job>,
@@ -74,7 +68,7 @@ pub(super) struct Session {
     /// One for each [`FromGateway::Resizing`] that has not been answered.
     pauses: VecDeque<oneshot::Sender<()>>,
     calls: BTreeMap<CallNumber, ServedCall>,
-    unsubmitted: VecDeque<Unsubmitted>,
+    unsubmitted: SubmitOrder,
     /// Kept for its room.
     polled: Vec<CallNumber>,
 }
@@ -105,7 +99,7 @@ impl Session {
             asked: Vec::new(),
             pauses: VecDeque::new(),
             calls: BTreeMap::new(),
-            unsubmitted: VecDeque::new(),
+            unsubmitted: SubmitOrder::default(),
             polled: Vec::new(),
         }
     }
@@ -129,7 +123,7 @@ impl Session {
         }
         let mut polled = std::mem::take(&mut self.polled);
         polled.append(&mut self.woken.calls.lock());
-        self.submit_in_order(&mut polled);
+        self.unsubmitted.advance(&mut self.calls, &mut polled);
         let has_worked = received > 0 || !polled.is_empty();
         for number in polled.drain(..) {
             self.advance(number);
@@ -158,9 +152,7 @@ impl Session {
             }
             ToGateway::Close { number, is_read } => {
                 // As the driver's own, a call that is dropped at once has still joined the order.
-                let mut polled = std::mem::take(&mut self.polled);
-                self.submit_in_order(&mut polled);
-                self.polled = polled;
+                self.unsubmitted.advance(&mut self.calls, &mut self.polled);
                 if let Some(call) = self.calls.remove(&number)
                     && let Some(notice) = call.notice.filter(|_| is_read)
                 {
@@ -168,7 +160,11 @@ impl Session {
                 }
             }
             ToGateway::Released(id) => _ = self.caller.with_references(|references| references.release(id)),
-            ToGateway::Paused => self.unsubmitted.extend(self.pauses.pop_front().map(Unsubmitted::Pause)),
+            ToGateway::Paused => {
+                if let Some(paused) = self.pauses.pop_front() {
+                    self.unsubmitted.push_pause(paused);
+                }
+            }
         }
         Ok(())
     }
@@ -238,29 +234,16 @@ impl Session {
             holding: Holding { is_unread: true, is_shared: !self.is_alone() },
         };
         let waker = Arc::new(CallWaker(number, self.woken.clone())).into();
+        // Its time runs even if it cannot be submitted yet.
+        self.polled.extend(call.timeout.map(|_| number));
         let mut served =
             ServedCall::new(Callee { spawn, function: call.function }, call, payload, source, waker)?;
         if parent.is_cancelled {
             served.fail(cancelled_with_parent());
         }
         self.calls.insert(number, served);
-        self.unsubmitted.push_back(Unsubmitted::Call(number));
+        self.unsubmitted.push_call(number);
         Some(())
-    }
-
-    /// Adds those that it has submitted to `polled`.
-    fn submit_in_order(&mut self, polled: &mut Vec<CallNumber>) {
-        while let Some(first) = self.unsubmitted.front() {
-            if let Unsubmitted::Call(number) = first
-                && let Some(call) = self.calls.get_mut(number)
-            {
-                if call.poll_submit().is_pending() {
-                    return;
-                }
-                polled.push(*number);
-            }
-            self.unsubmitted.pop_front();
-        }
     }
 
     fn advance(&mut self, number: CallNumber) {
@@ -276,8 +259,11 @@ impl Session {
     }
 
     fn cancel_children(&mut self, parent: CallId) {
-        let mut children: Vec<_> =
-            self.calls.iter_mut().filter(|(_, call)| call.parent == Some(parent) && call.is_pending()).collect();
+        let mut children: Vec<_> = self
+            .calls
+            .iter_mut()
+            .filter(|(_, call)| call.parent == Some(parent) && call.is_pending())
+            .collect();
         if let Some(&(&number, ref oldest)) = children.first()
             && let Some((group, rank)) = self.caller.rank()
             && let Some(wait) = oldest.callee.group().held_calls().remove(&ClientCall(self.id, number))

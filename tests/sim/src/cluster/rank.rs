@@ -282,7 +282,14 @@ impl Rank {
             if let Some((number, since)) = task.awaited() {
                 let awaited = ClientCall(client_of(self.process), number);
                 let blocks_rank = task.blocks_thread();
-                activity.call_waits.push(CallWait { waiter, awaited, blocks_rank, length: now - since });
+                let length = now - since;
+                activity.call_waits.push(CallWait {
+                    waiter,
+                    awaited,
+                    blocks_rank,
+                    length,
+                    confirmed_length: length,
+                });
             } else if let Some(since) = task.in_collective_since()
                 && let Verdict::Waiting { rank, .. } = collectives.verdict(self.process, &task.request)
             {

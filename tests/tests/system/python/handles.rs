@@ -71,5 +71,9 @@ with rw.Cluster(cpu=2) as cluster:
     let tokens: Vec<String> = engine.tokens("one two".into()).await.unwrap().try_collect().await.unwrap();
     assert_eq!(tokens, ["one", "two"]);
     assert_eq!(engine.doubled(Buffer::from_slice(&[1, 2, 3])).await.unwrap()[..], [2, 4, 6]);
-    assert_says!(rankwise::attach::<MistakenGroup>(&name).await.unwrap_err(), "`Engine.doubled`", "(numbers, extra) here");
+    assert_says!(
+        rankwise::attach::<MistakenGroup>(&name).await.unwrap_err(),
+        "`Engine.doubled`",
+        "(numbers, extra) here"
+    );
 }

@@ -148,13 +148,22 @@ pub enum FromGateway {
 pub enum CallEvent {
     /// It has room in its group's window.
     Admitted,
-    /// So many items are done, of so many.
-    Progress(usize, usize),
+    /// In items.
+    Progress {
+        done: usize,
+        total: usize,
+    },
     /// Its stream is open.
     Opened,
-    /// The payload holds this rank's next item.
-    Item(usize),
+    /// The payload holds this rank's next item, which takes up so much of the stream's window.
+    Item {
+        rank: usize,
+        cost: u64,
+    },
     /// The call has ended. The payload holds the results of these ranks, packed as in [`Submit::payloads`].
-    Done(Vec<usize>, Vec<Packed>),
+    Done {
+        ranks: Vec<usize>,
+        packed: Vec<Packed>,
+    },
     Failed(Box<Report>),
 }

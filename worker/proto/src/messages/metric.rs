@@ -46,7 +46,9 @@ pub struct MetricView {
     pub name: String,
     /// Of each rank that has one, in rank order.
     pub latest: Vec<(usize, f64)>,
-    /// Of all ranks together, oldest first, and only for a watcher. Each with the time of its last value, in
+    /// Of all ranks' latest values. NaN if there is none.
+    pub mean: f64,
+    /// Of all ranks together, oldest first, if it was asked for. Each with the time of its last value, in
     /// microseconds since 1970.
     pub history: Vec<(u64, Summary)>,
 }

@@ -12,15 +12,24 @@ use crate::resources::{Device, Labels, Usage};
 /// What is wanted of a job, beyond what `rankwise status` shows.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Inspection {
-    /// Whether ranks are to keep their recent spans, and metrics come with their history.
+    /// Whether ranks are to keep their recent spans.
     pub watch: bool,
-    /// The rank whose latest output is wanted, by its job, its group and its number.
-    pub output_of: Option<(JobId, String, usize)>,
+    /// Whether metrics come with their history, and with the latest value of no rank but the chosen one.
+    pub with_history: bool,
+    pub chosen: Option<ChosenRank>,
+}
+
+/// The rank whose details are open. It comes with its latest output.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ChosenRank {
+    pub job: JobId,
+    pub group: String,
+    pub rank: usize,
 }
 
 /// Tells a run from all others.
-pub fn job_name(title: &str, pid: u32, machine: &str) -> String {
-    format!("{title} (pid {pid} on {machine})")
+pub fn job_name(title: &str, pid: u32, place: &str) -> String {
+    format!("{title} (pid {pid} on {place})")
 }
 
 /// The part of a job's name that is the same in every run.

@@ -89,8 +89,10 @@ pub struct CallWait {
     pub awaited: ClientCall,
     /// Whether it blocks the thread that the rank's concurrent functions share.
     pub blocks_rank: bool,
-    /// So far.
+    /// Since the function first looked for the outcome. It may have gone on meanwhile.
     pub length: Duration,
+    /// For how long it is known to have waited. Asking for it makes the function look again, for the next time.
+    pub confirmed_length: Duration,
 }
 
 /// A wait in a collective.

@@ -15,6 +15,8 @@ pub fn local_names(kind: &str) -> Vec<LocalName> {
     let sockets = String::from_utf8_lossy(&sockets);
     let names = sockets
         .lines()
+        // By its flags. A connection is listed under its listener's name, even when that is gone.
+        .filter(|line| line.split_whitespace().nth(3) == Some("00010000"))
         .filter_map(|line| line.rsplit_once(" @"))
         .map(|(_, name)| name)
         .filter(|name| name.starts_with(&prefix));

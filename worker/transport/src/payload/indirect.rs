@@ -5,6 +5,9 @@ use rankwise_proto::ids::RemoteId;
 use super::encoded::Payload;
 use super::lead::INDIRECT;
 
+/// More than any machine has, and little enough that the sizes of all ranks can be added.
+const MAX_SIZE: u64 = 1 << 42;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Indirect {
     /// The stored value, whose handle is among the payload's.
@@ -28,7 +31,7 @@ impl Indirect {
         let numbers: [[u8; 8]; 4] =
             payload.bytes().strip_prefix(&[INDIRECT])?.as_chunks().0.try_into().ok()?;
         let [process, number, position, size] = numbers.map(u64::from_le_bytes);
-        Some(Self { id: RemoteId(process, number), position: position as usize, size })
+        Some(Self { id: RemoteId(process, number), position: position as usize, size: size.min(MAX_SIZE) })
     }
 }
 

@@ -6,6 +6,7 @@ use rankwise_proto::error::Report;
 use rankwise_proto::ids::{ClientCall, ClientId, ObjectId};
 use rankwise_proto::schema::{Name, WorkerSchema};
 
+use super::super::admission::Readiness;
 use super::super::call::Stage;
 use super::super::io::StartId;
 use super::super::submission::{CallKey, Issuer};
@@ -63,10 +64,21 @@ impl<P: Clone + Default> GroupState<P> {
             other != key && call.silent_ranks().any(|rank| self.table.get(other).part_of(rank).is_some())
         };
         let is_exclusive = call.submission.scheduling.concurrent.is_none();
+        let admission = &self.table.admission;
+        let needs_its_place = |key: CallKey| {
+            let other = self.table.get(key);
+            let excludes = is_exclusive
+                || other.submission.scheduling.concurrent.is_none()
+                || other.submission.class() == call.submission.class();
+            let wants_its_rank = other.submission.scheduling.any.is_some() || is_behind(key);
+            (excludes && wants_its_rank)
+                || admission.lacks_slot(other)
+                || admission.readiness(other) == Readiness::NoRoom
+        };
         self.table.id_of(key).is_some()
-            && (self.table.admission.has_queued()
+            && (admission.queued().into_iter().any(needs_its_place)
                 || self.resize.is_some()
-                || is_exclusive && self.table.admission.in_flight().into_iter().any(is_behind))
+                || is_exclusive && admission.in_flight().into_iter().any(is_behind))
     }
 
     /// One of the objects of [`RunHooks`](crate::group::ProcessAction::RunHooks) is through. Its hook may now run for

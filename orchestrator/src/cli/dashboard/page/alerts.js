@@ -37,7 +37,8 @@ function ofJob(job, now) {
 
 function ofFailedJob({ id, name, time, cause, failures }) {
   const last = failures.findLast((failure) => time - failure.time < LOSS_IS_NEWS_MICROS);
-  const text = `Failed at ${clock(time)}: ${last ? firstLine(last.report) : cause}`;
+  const before = last ? `. ${duration(Math.max(0, time - last.time) / 1e6)} before: ${firstLine(last.report)}` : "";
+  const text = `Failed at ${clock(time)}: ${cause}${before}`;
   return { key: [id], state: "failed", brief: `Failed: ${name}`, text, source: name };
 }
 

@@ -7,9 +7,21 @@ import { clock, count, duration, figure, plain, size, waitingFor } from "./words
 
 const STATES = ["idle", "running", "waiting", "straggling", "unresponsive", "starting", "stopped"];
 
+// The output that was last drawn, and the number that its first line was given.
+let drawn = { lines: [], first: 0 };
+
+// Numbers the lines as before, so that each keeps its element while it moves up. The last may have been unfinished.
+function numberOfFirst(lines) {
+  const ended = drawn.lines.slice(0, -1);
+  const gone = ended.findIndex((_, start) => ended.slice(start).every((line, at) => line === lines[at]));
+  drawn = { lines, first: drawn.first + (gone < 0 ? ended.length : gone) };
+  return drawn.first;
+}
+
 function output(lines) {
   if (!lines?.length) return element("p", "faint", lines ? "It has printed nothing." : "Its output is not known yet.");
-  return element("pre", "output", element("div", "", lines.map(plain).map((line) => keyed(line, element("div", "", line)))));
+  const first = numberOfFirst(lines);
+  return element("pre", "output", element("div", "", lines.map((line, at) => keyed(first + at, element("div", "", plain(line))))));
 }
 
 function details(rank, metrics) {

@@ -70,6 +70,13 @@ function draw() {
   showFreshness();
 }
 
+// Only those that the page lacks come whole.
+async function getFailedJobs() {
+  const had = state.failed;
+  const { ids, jobs } = await get("failed.json", { known: [...had.map(({ id }) => id), ...state.dismissed] });
+  return ids.map((id) => [...jobs, ...had].find((job) => job.id === id)).filter(Boolean);
+}
+
 async function refresh() {
   if (requests.size >= MOST_REQUESTS) return;
   const number = ++lastSent;
@@ -78,12 +85,17 @@ async function refresh() {
     (status) => ({ status, updated: Date.now(), error: null }),
     (error) => ({ error: error.message }),
   );
-  const failed = await get("failed.json").catch(() => state.failed);
+  const failed = await getFailedJobs().catch(() => state.failed);
   requests.delete(number);
   if (number < lastAnswered) return;
   lastAnswered = number;
+  const drawn = state.updated;
   Object.assign(state, answer, { failed });
-  draw();
+  try {
+    draw();
+  } catch (error) {
+    Object.assign(state, { updated: drawn, error: `this browser cannot draw the page: ${error.message}` });
+  }
 }
 
 function choose(rank) {

@@ -3,8 +3,8 @@
 import { drawing, element, keyed, titled } from "./dom.js";
 import { clock, figure } from "./words.js";
 
-function plot({ group, name, latest, history = [] }, failures) {
-  const finite = history.filter(({ mean, min, max }) => [mean, min, max].every(Number.isFinite));
+function plot({ group, name, mean, history }, failures) {
+  const finite = history.filter((point) => [point.mean, point.min, point.max].every(Number.isFinite));
   const [low, high] = [Math.min(...finite.map((point) => point.min)), Math.max(...finite.map((point) => point.max))];
   const [first, last] = [history[0].time, history.at(-1).time];
   const x = (time) => (last > first ? (100 * (time - first)) / (last - first) : 100).toFixed(2);
@@ -19,9 +19,7 @@ function plot({ group, name, latest, history = [] }, failures) {
     ...history.filter((point) => !finite.includes(point)).map(({ time }) => upright("not-finite", time, "Not finite")),
     ...losses.map(({ time, lost }) => upright("loss", time, `Rank ${lost.rank} was lost`)),
   ];
-  const values = Object.values(latest).map((value) => value ?? NaN);
-  const mean = values.reduce((sum, value) => sum + value, 0) / values.length;
-  const value = values.length > 0 && titled(element("b", Number.isFinite(mean) ? "" : "not-finite", figure(mean)), "The mean of the ranks' latest values");
+  const value = titled(element("b", mean === null ? "not-finite" : "", figure(mean)), "The mean of the ranks' latest values");
   const range = finite.length ? [high, low].map(figure) : [];
   return keyed(
     JSON.stringify([group, name]),

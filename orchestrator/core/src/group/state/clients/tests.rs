@@ -76,7 +76,13 @@ impl Job {
         self.calls += 1;
         let awaited = ClientCall(ClientId(rank as u64), CallNumber(self.calls));
         let length = Duration::from_secs(100 - self.calls);
-        self.ranks[rank].call_waits.push(CallWait { waiter, awaited, blocks_rank: false, length });
+        self.ranks[rank].call_waits.push(CallWait {
+            waiter,
+            awaited,
+            blocks_rank: false,
+            length,
+            confirmed_length: length,
+        });
         let key = self.bench.group.submit(from_client(rank as u64, self.calls, call));
         self.bench.actions();
         key
@@ -102,7 +108,7 @@ impl Job {
         }
         let mut all = Vec::new();
         for circle in find_circles(&graph) {
-            let steps = circle.report.message.lines().skip(1);
+            let steps = circle.report.message.lines().filter(|line| line.starts_with("    "));
             all.push(steps.map(|step| step.trim().replace(" of group `g`", "").replace("W::", "")).collect());
             self.bench.group.break_circle(circle.sequence, circle.report);
         }
@@ -146,7 +152,7 @@ fn a_call_that_nobody_waits_for_or_has_just_been_made_is_in_no_circle() {
     let mut job = Job::new();
     let outer = job.run(call_to(&[0]));
     job.call((0, outer), call_to(&[0]));
-    job.ranks[0].call_waits[0].length = Duration::from_millis(5);
+    job.ranks[0].call_waits[0].confirmed_length = Duration::from_millis(5);
     assert!(job.circles().is_empty());
     job.ranks[0].call_waits.clear();
     assert!(job.circles().is_empty());
@@ -313,6 +319,20 @@ fn a_call_behind_one_that_lacks_room_is_in_no_circle_while_that_may_yet_be_passe
         job.call((0, outer), Submission { kind: CallKind::Retry, ..concurrent_to(&[1], 2, 9) });
         assert_eq!(job.circles().len(), circles);
     }
+}
+
+#[test]
+fn a_concurrent_call_holds_up_only_those_that_need_its_place() {
+    let mut bench = Bench::with_layout(1, true, StateLayout::Replicated);
+    let key = bench.group.submit(concurrent_to(&[0], 1, 1));
+    for others in [concurrent_to(&[1], 1, 1), concurrent_to(&[0], 2, 1)] {
+        bench.group.submit(others.clone());
+        bench.group.submit(others);
+    }
+    bench.actions();
+    assert!(!bench.group.holds_up_others(key));
+    bench.group.submit(call_to(&[0]));
+    assert!(bench.group.holds_up_others(key));
 }
 
 #[test]
