@@ -33,6 +33,7 @@ pub(super) type ToSupervisor = Box<dyn Fn(ProcessAction) + Send>;
 pub(super) struct Dispatcher {
     pub state: GroupState<Payload>,
     pub spin_policy: SpinPolicy,
+    pub gateway_spin_policy: SpinPolicy,
     /// Absent only while the group is being set up.
     pub supervisor: Option<ToSupervisor>,
     group: String,
@@ -57,6 +58,7 @@ impl Dispatcher {
             routes: Routes::new(settings.world_size),
             state: GroupState::new(settings, STATE_CODEC),
             spin_policy: SpinPolicy::default(),
+            gateway_spin_policy: SpinPolicy::lingering(),
             supervisor: None,
             services,
             sleepers: Vec::new(),

@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use rankwise_core::group::{CallKey, GroupState, Items, Outcome, UnreadNotice};
+use rankwise_transport::lane::SpinPolicy;
 use rankwise_transport::payload::Payload;
 
 use super::dispatcher::Dispatcher;
@@ -18,6 +19,13 @@ pub(crate) struct Holding {
     pub is_unread: bool,
     /// Whether its thread has other callers to serve, and so must not poll for the reply.
     pub is_shared: bool,
+    pub is_for_client: bool,
+}
+
+impl Holding {
+    fn spin_policy(self, dispatcher: &mut Dispatcher) -> &mut SpinPolicy {
+        if self.is_for_client { &mut dispatcher.gateway_spin_policy } else { &mut dispatcher.spin_policy }
+    }
 }
 
 /// Dropping it abandons the call.
@@ -69,10 +77,10 @@ impl Ticket {
                     found = look(&mut dispatcher.state, key);
                 }
                 if found.is_none() && may_spin && dispatcher.is_worth_spinning_for(key) {
-                    spin = dispatcher.spin_policy.begin(Instant::now());
+                    spin = self.holding.spin_policy(dispatcher).begin(Instant::now());
                 }
                 if let Some(ended) = spin.take_if(|spin| found.is_some() || spin.is_over()) {
-                    dispatcher.spin_policy.end(ended, found.is_some());
+                    self.holding.spin_policy(dispatcher).end(ended, found.is_some());
                 }
                 if found.is_none() && spin.is_none() {
                     dispatcher.sleep(key, cx.waker());

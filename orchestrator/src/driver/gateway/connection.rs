@@ -8,7 +8,7 @@ use tokio::time::MissedTickBehavior;
 use super::session::Session;
 
 /// A client that has the thread to itself lets the others look this often, since that costs a system call.
-const LONGEST_TURN: Duration = Duration::from_micros(50);
+const LONGEST_TURN: Duration = Duration::from_micros(200);
 
 const LONGEST_TICK: Duration = Duration::from_millis(500);
 
@@ -19,7 +19,7 @@ pub(super) async fn serve(mut session: Session, wakeups: Wakeups) {
     let tick = (session.services.settings.liveness_timeout / 4).clamp(Duration::from_millis(1), LONGEST_TICK);
     let mut ticks = tokio::time::interval(tick);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut spin_policy = SpinPolicy::default();
+    let mut spin_policy = SpinPolicy::lingering();
     loop {
         let Ok(is_idle) = take_turn(&mut session, &mut spin_policy).await else { return };
         tokio::select! {
@@ -54,7 +54,7 @@ async fn take_turn(session: &mut Session, spin_policy: &mut SpinPolicy) -> std::
         if let Some(ended) = spin.take_if(|spin| has_worked || spin.is_over()) {
             spin_policy.end(ended, has_worked);
         }
-        if has_worked && now - began > 20 * LONGEST_TURN {
+        if has_worked && now - began > 5 * LONGEST_TURN {
             return Ok(false);
         }
         if !has_worked && std::mem::take(&mut may_spin) && session.channel.is_lane() {

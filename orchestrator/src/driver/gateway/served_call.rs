@@ -100,6 +100,9 @@ fn arguments_of(call: Submit, mut payloads: Vec<Payload>) -> Option<Encoded> {
 
 /// Why arguments that a client has cut do not fit the group as it is now.
 fn misfit(callee: &Callee, arguments: &Encoded, on_rank: Option<usize>) -> Option<Report> {
+    if let Encoded::Same(_) = arguments {
+        return None;
+    }
     match (arguments, callee.plan(on_rank).ok()?.division()) {
         (Encoded::Each { payloads, .. }, Division::Even { takers }) if payloads.len() != takers => {
             Some(Report::new(

@@ -231,7 +231,7 @@ impl Session {
                 ClientNeeds { language: call.language, fetches_bulk },
             ),
             is_from_hook: parent.is_from_hook,
-            holding: Holding { is_unread: true, is_shared: !self.is_alone() },
+            holding: Holding { is_unread: true, is_for_client: true, is_shared: !self.is_alone() },
         };
         let waker = Arc::new(CallWaker(number, self.woken.clone())).into();
         // Its time runs even if it cannot be submitted yet.

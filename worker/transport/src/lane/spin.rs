@@ -8,15 +8,40 @@ use std::time::{Duration, Instant};
 /// The longest that one spin lasts.
 const LONGEST_SPIN: Duration = Duration::from_micros(200);
 
+/// About what two switches between threads cost.
+const LINGER: Duration = Duration::from_micros(6);
+
 const LONGEST_REST: Duration = Duration::from_millis(200);
 
 /// What earlier spins have taught.
 #[derive(Debug, Default)]
 pub struct SpinPolicy {
     rest_until: Option<Instant>,
-    /// After spins that found nothing, so many waits go straight to sleep.
+    spinning: Backoff,
+    /// Absent if it always yields at once.
+    lingering: Option<Backoff>,
+}
+
+/// Skips more and more tries of something that keeps failing.
+#[derive(Debug, Default)]
+struct Backoff {
     skips: u32,
     failures: u32,
+}
+
+impl Backoff {
+    #[inline]
+    fn should_try(&mut self) -> bool {
+        let should = self.skips == 0;
+        self.skips = self.skips.saturating_sub(1);
+        should
+    }
+
+    #[inline]
+    fn learn(&mut self, has_succeeded: bool) {
+        self.failures = if has_succeeded { 0 } else { (self.failures + 1).min(7) };
+        self.skips = (1 << self.failures) / 2 - u32::from(self.failures > 0);
+    }
 }
 
 /// One spin.
@@ -24,28 +49,40 @@ pub struct SpinPolicy {
 pub struct Spin {
     start: Instant,
     last_look: Instant,
+    /// Whether it keeps its core at first.
+    lingers: bool,
+    has_yielded: bool,
 }
 
 impl SpinPolicy {
+    /// For a thread that passes messages between two others, and may share a core with one of them. A yield to the one
+    /// that it is not waiting for only delays the other's answer. So it keeps its core for a moment, for as long as
+    /// answers come within that.
+    pub fn lingering() -> Self {
+        Self { lingering: Some(Backoff::default()), ..Self::default() }
+    }
+
     /// A spin, if polling is worth a try.
     #[inline]
     pub fn begin(&mut self, now: Instant) -> Option<Spin> {
-        if self.skips > 0 {
-            self.skips -= 1;
+        if !self.spinning.should_try() || self.rest_until.is_some_and(|end| now < end) {
             return None;
         }
-        self.rest_until.is_none_or(|end| now >= end).then_some(Spin { start: now, last_look: now })
+        let lingers = self.lingering.as_mut().is_some_and(Backoff::should_try);
+        Some(Spin { start: now, last_look: now, lingers, has_yielded: false })
     }
 
     /// Learns from a spin.
     #[inline]
-    pub fn end(&mut self, Spin { start, last_look }: Spin, has_found: bool) {
+    pub fn end(&mut self, Spin { start, last_look, lingers, has_yielded }: Spin, has_found: bool) {
         let length = last_look - start;
         if length > 3 * LONGEST_SPIN {
             self.rest_until = Some(last_look + (10 * length).min(LONGEST_REST));
         }
-        self.failures = if has_found { 0 } else { (self.failures + 1).min(7) };
-        self.skips = (1 << self.failures) / 2 - u32::from(self.failures > 0);
+        self.spinning.learn(has_found);
+        if let Some(lingering) = self.lingering.as_mut().filter(|_| lingers) {
+            lingering.learn(!has_yielded);
+        }
     }
 }
 
@@ -59,7 +96,12 @@ impl Spin {
     pub fn pause(&mut self) -> bool {
         let goes_on = !self.is_over();
         if goes_on {
-            std::thread::yield_now();
+            if self.lingers && self.last_look - self.start < LINGER {
+                std::hint::spin_loop();
+            } else {
+                std::thread::yield_now();
+                self.has_yielded = true;
+            }
             self.last_look = Instant::now();
         }
         goes_on
@@ -75,11 +117,24 @@ mod tests {
         let mut spin_policy = SpinPolicy::default();
         let start = Instant::now();
         let at = |millis| start + Duration::from_millis(millis);
-        spin_policy.end(Spin { start, last_look: at(3) }, true);
+        spin_policy.end(Spin { start, last_look: at(3), lingers: false, has_yielded: true }, true);
         assert!(spin_policy.begin(at(32)).is_none() && spin_policy.begin(at(33)).is_some());
 
         let mut tries =
             |_: &usize| spin_policy.begin(at(40)).map(|spin| spin_policy.end(spin, false)).is_some();
         assert_eq!((0..16).filter(&mut tries).collect::<Vec<_>>(), [0, 1, 3, 7, 15]);
+    }
+
+    #[test]
+    fn it_lingers_for_as_long_as_that_saves_the_yield() {
+        let (mut spin_policy, now) = (SpinPolicy::lingering(), Instant::now());
+        let mut lingers = |has_yielded| {
+            let spin = spin_policy.begin(now).unwrap();
+            spin_policy.end(Spin { has_yielded, ..spin }, true);
+            spin.lingers
+        };
+        assert!((0..8).all(|_| lingers(false)));
+        assert_eq!((0..16).filter(|_| lingers(true)).collect::<Vec<_>>(), [0, 1, 3, 7, 15]);
+        assert!(!SpinPolicy::default().begin(now).unwrap().lingers);
     }
 }
