@@ -6,6 +6,7 @@ pub mod call_drills;
 pub mod checkpoints;
 pub mod dashboard;
 pub mod drills;
+pub mod elastic;
 pub mod gpu;
 pub mod hosts;
 pub mod probe;

@@ -13,3 +13,5 @@ pub mod node;
 pub mod placement;
 pub mod plan;
 pub mod recent_spans;
+pub mod rendezvous;
+pub mod stacks;

@@ -64,13 +64,6 @@ async fn orphaned(lifeline: Option<UnixStream>) {
     }
 }
 
-/// The agent knows what a signal means for its ranks. If it was stopped, it must go on to act on it.
-fn pass_on(agent: Pid, number: i32) {
-    for signal in Signal::from_named_raw(number).into_iter().chain([Signal::CONT]) {
-        let _ = rustix::process::kill_process(agent, signal);
-    }
-}
-
 /// Runs an agent, and returns its exit status once no descendant is left.
 pub fn keep(spec: &AgentSpec, lifeline: Option<UnixStream>) -> io::Result<i32> {
     tree::adopt_orphans()?;
@@ -81,7 +74,7 @@ pub fn keep(spec: &AgentSpec, lifeline: Option<UnixStream>) -> io::Result<i32> {
     }
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut child_ended = signal(SignalKind::child())?;
-        let mut signals = TerminationSignals::listen()?;
+        let mut signals = TerminationSignals::listen_also(spec.forwarded_signals())?;
         let (agent, to_agent) =
             start(Role::Agent, spec, |mut command| Ok(Pid::from_child(&command.spawn()?)))?;
         let mut to_agent = Some(to_agent);
@@ -100,7 +93,8 @@ pub fn keep(spec: &AgentSpec, lifeline: Option<UnixStream>) -> io::Result<i32> {
                         status.get_or_insert(128 + number);
                         grace = Some(AGENT_GRACE);
                     } else if !has_agent_ended {
-                        pass_on(agent, number);
+                        // It knows what the signal means for its ranks.
+                        tree::signal(agent, number);
                     }
                 }
             }

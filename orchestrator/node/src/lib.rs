@@ -12,4 +12,5 @@ pub mod os;
 pub mod probe;
 pub mod programs;
 pub mod run_logs;
+mod stacks;
 pub mod streams;

@@ -9,7 +9,7 @@ use rankwise_proto::error::ErrorKind;
 use rankwise_proto::program::EntryPoint;
 
 use super::output::print;
-use super::{checkpoints, dashboard, doctor, launch, logs, plan, run, standing, status};
+use super::{checkpoints, dashboard, doctor, launch, logs, plan, run, stack, standing, status};
 use crate::boot;
 
 /// Plans, starts and inspects Rankwise jobs
@@ -28,6 +28,8 @@ enum Command {
     Join(standing::JoinOptions),
     /// Show the running jobs: their nodes, their devices, and what each rank is doing
     Status(status::Options),
+    /// Show where each rank is: equal stacks once, and the rarest first
+    Stack(stack::Options),
     /// Show the output of a run's ranks, on this machine or on all nodes
     Logs(logs::Options),
     /// List the checkpoints in a folder, and check every file of each
@@ -48,7 +50,7 @@ pub fn main() -> ExitCode {
 
 /// Gives the exit status. The first of `args` is the command's name.
 pub fn run_command(args: Vec<OsString>) -> u8 {
-    let outcome = match Command::parse_from(args) {
+    let outcome = run::spell_out(args).and_then(|args| match Command::parse_from(args) {
         Command::Plan(options) => plan::run(&options).map(|()| 0),
         Command::Run(options) => run::run(*options),
         Command::Logs(options) => logs::run(&options).map(|()| 0),
@@ -64,7 +66,8 @@ pub fn run_command(args: Vec<OsString>) -> u8 {
         Command::Head(options) => standing::head(options),
         Command::Join(options) => standing::join(options),
         Command::Status(options) => status::run(options).map(|()| 0),
-    };
+        Command::Stack(options) => stack::run(options).map(|()| 0),
+    });
     outcome.map(|status| status as u8).unwrap_or_else(|error| {
         let _ = writeln!(io::stderr(), "error: {error}");
         if matches!(error.kind(), ErrorKind::Config | ErrorKind::Placement) { 2 } else { 1 }

@@ -213,7 +213,7 @@ pub(super) fn job_id(id: JobId) -> String {
 fn job(view: JobView) -> Job {
     let unresponsive = view.is_unresponsive();
     let JobView { id, name, ending, groups, waiting, detail } = view;
-    let JobDetail { ranks, failures, published, metrics } = detail.unwrap_or_default();
+    let JobDetail { ranks, failures, published, metrics, .. } = detail.unwrap_or_default();
     Job {
         name,
         ending,

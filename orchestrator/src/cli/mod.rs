@@ -11,6 +11,7 @@ mod output;
 mod overview;
 mod plan;
 mod run;
+mod stack;
 mod standing;
 mod status;
 mod table;

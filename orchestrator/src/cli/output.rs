@@ -8,6 +8,10 @@ pub(super) fn system(cause: io::Error) -> Error {
     error(ErrorKind::Spawn, rankwise_transport::limits::explained(&cause))
 }
 
+pub(super) fn warn(text: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "rankwise: warning: {text}");
+}
+
 /// A reader that stops early, like `head`, is no error.
 pub(super) fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Error> {
     let mut out = io::BufWriter::new(io::stdout().lock());

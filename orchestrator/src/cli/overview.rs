@@ -17,8 +17,8 @@ use rustix::process::Pid;
 use crate::config::Settings;
 use crate::driver::head_client::HeadClient;
 
-/// Longer than a head waits for its drivers.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
+/// How much longer a head is waited for than it waits for its drivers.
+const HEAD_MARGIN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, clap::Args)]
 pub(super) struct Heads {
@@ -108,7 +108,7 @@ impl Inspector {
         // Connections would pile up before a suspended process, and hold up the answers of all others.
         if !pid.is_some_and(tree::is_stopped) {
             let address = HeadAddress::Local(name.clone());
-            answer = tokio::time::timeout(HEAD_TIMEOUT, ask(&address, None, wanted))
+            answer = tokio::time::timeout(wanted.timeout() + HEAD_MARGIN, ask(&address, None, wanted))
                 .await
                 .ok()
                 .transpose()

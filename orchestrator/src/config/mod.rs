@@ -12,6 +12,8 @@ mod tree;
 pub use self::builder::{ConfigBuilder, GroupConfig};
 pub use self::checked::Config;
 pub(crate) use self::settings::{SETTING_KEYS, Settings};
+#[cfg(feature = "cli")]
+pub(crate) use self::settings::{parse_duration, parse_period_or_off};
 
 #[cfg(test)]
 mod placement_tests;

@@ -128,7 +128,7 @@ fn count<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
     count.ok_or_else(|| D::Error::custom("write a whole number, 1 or more"))
 }
 
-fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let duration = seconds.or_else(|| humantime::parse_duration(text.trim()).ok());
     let fix = "write a time of at most a year, like `500ms`, `10s` or `2min`";
@@ -142,7 +142,7 @@ fn parse_period(text: &str) -> Result<Duration, &'static str> {
 }
 
 /// The error is the fix.
-pub(super) fn parse_period_or_off(text: &str) -> Result<Option<Duration>, &'static str> {
+pub(crate) fn parse_period_or_off(text: &str) -> Result<Option<Duration>, &'static str> {
     let is_off = is_off(text) || parse_duration(text) == Ok(Duration::ZERO);
     if is_off { Ok(None) } else { parse_period(text).map(Some) }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
 use futures::FutureExt;
@@ -37,6 +37,7 @@ pub(crate) struct Agents {
     console: Console,
     preemption: Preemption,
     links: Mutex<HashMap<NodeId, Linking>>,
+    latest_ips: Mutex<HashMap<NodeId, IpAddr>>,
     confirm_head: OnceLock<ConfirmHead>,
 }
 
@@ -48,6 +49,7 @@ impl Agents {
             console,
             preemption,
             links: Mutex::default(),
+            latest_ips: Mutex::default(),
             confirm_head: OnceLock::new(),
         })
     }
@@ -66,8 +68,14 @@ impl Agents {
         self.links.lock().retain(|_, linking| !matches!(linking.clone().now_or_never(), Some(Err(_))));
     }
 
+    /// The head only guesses its own node's address, until another machine has joined.
+    pub fn latest_ip(&self, node: &NodeContact) -> IpAddr {
+        self.latest_ips.lock().get(&node.id).copied().unwrap_or(node.ip)
+    }
+
     /// Links to the nodes that are new, all at once.
     pub async fn connect(self: &Arc<Self>, contacts: Vec<NodeContact>) -> Result<(), Error> {
+        self.latest_ips.lock().extend(contacts.iter().map(|contact| (contact.id, contact.ip)));
         let start = |contact: NodeContact| {
             let mut links = self.links.lock();
             let linking = links.entry(contact.id).or_insert_with(|| {

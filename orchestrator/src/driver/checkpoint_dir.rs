@@ -85,7 +85,7 @@ impl CheckpointDir {
         let cause = match agent.ask(LaunchId(0), Ask::ReadLock(locked.folder.lock_file().into())).await {
             // Its ranks are lost with it, which is the better report.
             Err(_) => return Ok(()),
-            Ok(Answer::Lock(holder)) if holder == locked.holder => {
+            Ok(Answer::File(holder)) if holder == locked.holder => {
                 self.seen_by.lock().insert(agent.contact.id);
                 return Ok(());
             }

@@ -1,16 +1,18 @@
 //! A device group in a running job: its state machine, and the supervisor that acts for it.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use ractor::ActorCell;
 use rankwise_core::group::{
-    CallKey, Completed, GroupEvent, GroupSettings, GroupState, HeldCall, Snapshot, Submission,
+    CallKey, Completed, GroupEvent, GroupSettings, GroupState, HeldCall, RankBacklog, Snapshot, Submission,
 };
 use rankwise_proto::error::{Error, ErrorKind, Report, error};
 use rankwise_proto::ids::{ClientCall, ObjectId};
 use rankwise_proto::messages::agent::{Answer, Ask, Fault};
+use rankwise_proto::messages::stack::SharedStack;
 use rankwise_proto::messages::status::{RankView, WaitView};
 use rankwise_proto::messages::worker::Activity;
 use rankwise_proto::resources::{GroupSpec, Restart};
@@ -20,7 +22,7 @@ use rankwise_transport::runtime::CONTROL;
 use super::calls::{SharedGroup, Ticket};
 use super::hooks::Hooks;
 use super::services::JobServices;
-use super::supervisor::{self, CurrentLaunch, ScriptRunner, Supervisor};
+use super::supervisor::{self, CurrentLaunch, ScriptRunner, ScriptSettings, Supervisor};
 
 pub(crate) struct DeviceGroup {
     /// As the config has it. A resize does not change its ranks or its mesh.
@@ -30,6 +32,8 @@ pub(crate) struct DeviceGroup {
     pub(super) services: Arc<JobServices>,
     supervisor: ActorCell,
     current: CurrentLaunch,
+    /// If so, its size is that of its places, and `shared` knows nothing of its ranks.
+    runs_scripts: AtomicBool,
     /// As it was when it was first needed.
     pub(super) most_ranks_on_a_node: OnceLock<u64>,
 }
@@ -72,6 +76,7 @@ impl DeviceGroup {
             services,
             supervisor: supervisor.get_cell(),
             current,
+            runs_scripts: AtomicBool::new(false),
             most_ranks_on_a_node: OnceLock::new(),
         }))
     }
@@ -257,7 +262,7 @@ impl DeviceGroup {
     pub async fn inject(&self, rank: usize, fault: Fault) -> Result<(), Error> {
         let launch = self.current.lock().clone();
         if let Some(launch) = launch
-            && let Some(Answer::Injected) = launch.ask(rank, Ask::Inject(rank, fault)).await
+            && let Some(Answer::Done) = launch.ask(rank, Ask::Inject(rank, fault)).await
         {
             return Ok(());
         }
@@ -269,9 +274,19 @@ impl DeviceGroup {
 
     /// In rank order. Call it on the control runtime.
     pub(super) async fn inspect(&self, held: &BTreeMap<ClientCall, WaitView>, watch: bool) -> Vec<RankView> {
-        let backlogs = self.shared.backlogs();
+        let backlogs = if self.runs_scripts.load(Ordering::Relaxed) {
+            vec![RankBacklog::default(); self.services.placements(self.spec.name()).len()]
+        } else {
+            self.shared.backlogs()
+        };
         let launch = self.current.lock().clone();
         supervisor::inspect(&self.services, &self.spec, &backlogs, launch.as_deref(), held, watch).await
+    }
+
+    /// Of the ranks of `views`, which ascend. Call it on the control runtime.
+    pub(super) async fn stacks(&self, views: &[&RankView]) -> Vec<SharedStack> {
+        let launch = self.current.lock().clone();
+        supervisor::stacks(launch.as_deref(), views).await
     }
 
     /// If its node answers soon. Call it on the control runtime.
@@ -296,8 +311,9 @@ impl DeviceGroup {
     }
 
     /// For a group whose ranks are scripts, and have no objects.
-    pub fn script_runner(&self) -> ScriptRunner {
-        ScriptRunner::new(&self.spec, self.services.clone(), self.current.clone())
+    pub(super) fn script_runner(&self, settings: ScriptSettings) -> ScriptRunner {
+        self.runs_scripts.store(true, Ordering::Relaxed);
+        ScriptRunner::new(&self.spec, self.services.clone(), self.current.clone(), settings)
     }
 }
 

@@ -11,13 +11,14 @@ use rankwise_node::console::Console;
 use rankwise_proto::address::HeadAddress;
 use rankwise_proto::error::{Error, ErrorKind, Report};
 use rankwise_proto::ids::{JobId, RequestId};
-use rankwise_proto::messages::head::{FromHead, Grant, Opening, ToHead, Want};
+use rankwise_proto::messages::head::{FromHead, Grant, Member, Opening, ToHead, Want};
 use rankwise_proto::messages::status::{Inspection, JobDetail};
 use rankwise_proto::token::Token;
 use rankwise_transport::link::{self, Inbox, PendingRequests, Sender, Side};
 use rankwise_transport::net::{Connection, HANDSHAKE_TIMEOUT, NetError, keep_trying};
 use rankwise_transport::runtime::{CONTROL, Task, on_panic};
 use serde::Serialize;
+use tokio::sync::watch;
 
 use super::agents::Agents;
 
@@ -38,6 +39,7 @@ pub(crate) struct HeadClient {
     claims: Arc<PendingRequests<bool, Error>>,
     inspector: Arc<OnceLock<Inspector>>,
     on_attaching: Arc<OnceLock<OnAttaching>>,
+    members: watch::Receiver<Vec<Member>>,
     has_announced_shutdown: AtomicBool,
     _listening: Task,
 }
@@ -120,12 +122,17 @@ impl HeadClient {
         let unconfirmed = confirmations.clone();
         let answers = sender.clone();
         let inspect = inspector.clone();
+        let (joined, members) = watch::channel(Vec::<Member>::new());
         let listen = async move {
             let report = loop {
                 match inbox.recv().await {
                     Ok(FromHead::Decided(request_id, answer)) => asked.answer(request_id, answer),
                     Ok(FromHead::Waiting(why)) => console.say(format!("waiting for {why}")),
-                    Ok(FromHead::NodeLost(node, why)) => agents.lose(node, &why),
+                    Ok(FromHead::MemberJoined(member)) => joined.send_modify(|members| members.push(member)),
+                    Ok(FromHead::NodeLost(node, why)) => {
+                        joined.send_modify(|members| members.retain(|member| member.id != node));
+                        agents.lose(node, &why)
+                    }
                     Ok(FromHead::Confirmed(request_id)) => confirmations.answer(request_id, ()),
                     Ok(FromHead::Inspect(request_id, wanted)) => {
                         let inspection = inspect.get().and_then(|inspect| inspect(wanted));
@@ -164,9 +171,15 @@ impl HeadClient {
             claims,
             inspector,
             on_attaching,
+            members,
             has_announced_shutdown: AtomicBool::new(false),
             _listening: listening,
         })
+    }
+
+    /// Under `rankwise run`, the nodes that are there, in the order in which they joined.
+    pub fn members(&self) -> watch::Receiver<Vec<Member>> {
+        self.members.clone()
     }
 
     /// From now on, the head's questions about the job are answered.

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use rankwise_core::diagnosis::diagnose;
-use rankwise_proto::messages::status::{ChosenRank, Inspection, JobDetail};
+use rankwise_proto::messages::stack::{GroupStacks, StackFilter};
+use rankwise_proto::messages::status::{ChosenRank, Inspection, JobDetail, RankView};
 use rankwise_worker::timeline;
 
 use super::device_group::DeviceGroup;
@@ -39,5 +40,33 @@ pub(super) async fn inspect(
             metric.latest.retain(|&(rank, _)| is_chosen(&metric.group, rank));
         }
     }
-    JobDetail { ranks, failures: services.failure_views(), published: services.published.names(), metrics }
+    let stacks = match wanted.stacks.filter(|filter| filter.job.is_none_or(|job| job == services.id)) {
+        Some(filter) => stacks(&groups, &ranks, &filter).await,
+        None => Vec::new(),
+    };
+    JobDetail {
+        ranks,
+        failures: services.failure_views(),
+        published: services.published.names(),
+        metrics,
+        stacks,
+    }
+}
+
+async fn stacks(groups: &[Arc<DeviceGroup>], ranks: &[RankView], filter: &StackFilter) -> Vec<GroupStacks> {
+    let mut asked = Vec::new();
+    for group in
+        groups.iter().filter(|group| filter.group.as_ref().is_none_or(|name| name == group.spec.name()))
+    {
+        let is_wanted = |view: &&RankView| {
+            view.group == group.spec.name() && filter.rank.is_none_or(|rank| rank == view.rank)
+        };
+        let views: Vec<_> = ranks.iter().filter(is_wanted).collect();
+        if !views.is_empty() {
+            asked.push(async move {
+                GroupStacks { group: group.spec.name().to_owned(), stacks: group.stacks(&views).await }
+            });
+        }
+    }
+    futures::future::join_all(asked).await
 }

@@ -37,6 +37,7 @@ use super::preemption::Preemption;
 use super::published::Published;
 use super::services::JobServices;
 use super::state_changes::StateChanges;
+use super::supervisor::{ScriptRunner, ScriptSettings};
 use super::timeline::Timeline;
 use crate::config::mistake::suggest;
 use crate::config::{Config, Settings};
@@ -240,15 +241,28 @@ impl Job {
             .await
             .inspect_err(|_| specs.iter().for_each(|spec| services.release(spec.name())))?;
         limits::make_room_for_ranks(services.ranks_by_node().values().sum());
-        let data = DATA.handle().map_err(trouble)?;
         for spec in specs {
-            services.directories.add(&spec);
-            let group = DeviceGroup::start(spec, services.clone(), &data).await?;
-            let mut groups = self.groups.lock();
-            groups.closed.clone().map_or(Ok(()), Err)?;
-            groups.list.push(group);
+            self.start_group(spec).await?;
         }
         Ok(())
+    }
+
+    async fn start_group(&self, spec: GroupSpec) -> Result<Arc<DeviceGroup>, Error> {
+        self.services.directories.add(&spec);
+        let group = DeviceGroup::start(spec, self.services.clone(), &DATA.handle().map_err(trouble)?).await?;
+        let mut groups = self.groups.lock();
+        groups.closed.clone().map_or(Ok(()), Err)?;
+        groups.list.push(group.clone());
+        Ok(group)
+    }
+
+    /// Adds a group whose ranks are scripts. Its runner finds their places. Call it on the control runtime.
+    pub async fn add_script_group(
+        &self,
+        spec: GroupSpec,
+        settings: ScriptSettings,
+    ) -> Result<ScriptRunner, Error> {
+        Ok(self.start_group(spec).await?.script_runner(settings))
     }
 
     pub fn group_named(&self, name: &str) -> Result<Arc<DeviceGroup>, Error> {

@@ -184,24 +184,3 @@ pub async fn collectives() {
         report(&format!("verdict_{ranks}"), median(timings(5, verdict).await) / 1e3, "ms");
     }
 }
-
-/// Four processes that do nothing, from the command to its exit.
-pub async fn launch() {
-    for (name, launcher) in
-        [("run_4", &[env!("CARGO_BIN_EXE_rankwise-under-test"), "run"][..]), ("torchrun_4", &["torchrun"])]
-    {
-        let mut command = Command::new(launcher[0]);
-        command
-            .args(&launcher[1..])
-            .args(["--nproc-per-node", "4", "--master-port", "29500", "--no-python", "true"])
-            .stderr(Stdio::null());
-        if command.status().is_err() {
-            return eprintln!("{} is not on the path, and was not measured", launcher[0]);
-        }
-        report(
-            name,
-            median(timings(5, async || assert!(command.status().unwrap().success())).await) / 1e3,
-            "ms",
-        );
-    }
-}

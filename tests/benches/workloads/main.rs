@@ -4,6 +4,7 @@
 
 mod calls;
 mod floors;
+mod launchers;
 mod python;
 mod ratios;
 mod serving;
@@ -40,6 +41,8 @@ enum Part {
     Hosts,
     /// `rankwise run`, beside torchrun if that is on the path. It needs root, to keep torchrun off the network
     Launch,
+    /// From the loss of a node to the next step, under both launchers. It needs root and PyTorch
+    Elastic,
     /// Starts four workers, for `calls` to time
     #[value(hide = true)]
     Start,
@@ -123,7 +126,7 @@ fn inside(mut command: Command, part: Part) -> Command {
 
 fn lines_of(part: Part) -> anyhow::Result<Vec<String>> {
     let own = std::env::current_exe()?;
-    if !matches!(part, Part::Hosts | Part::Launch) {
+    if !matches!(part, Part::Hosts | Part::Launch | Part::Elastic) {
         let mut child = inside(Command::new(own), part).stdout(Stdio::piped()).spawn()?;
         let lines = child
             .stdout
@@ -136,6 +139,10 @@ fn lines_of(part: Part) -> anyhow::Result<Vec<String>> {
     }
     if !rustix::process::geteuid().is_root() {
         eprintln!("the part {part:?} needs root, and was not measured");
+        return Ok(Vec::new());
+    }
+    if part == Part::Elastic {
+        launchers::elastic();
         return Ok(Vec::new());
     }
     if part == Part::Launch {
@@ -170,7 +177,7 @@ async fn main() -> anyhow::Result<()> {
             drop(calls::on_running_workers(&cluster(&[1, 4, 16]).await, "hosts_").await)
         }
         ([Part::Calls], true) => calls::run().await,
-        ([Part::Launch], true) => calls::launch().await,
+        ([Part::Launch], true) => launchers::launch().await,
         ([Part::Pinned], true) => calls::pinned().await,
         ([Part::Collectives], true) => calls::collectives().await,
         ([Part::Python], true) => python::run().await,

@@ -38,6 +38,8 @@ pub enum Promise {
     NoProcessLeft,
     /// Ranks that serve and are stopped in order, also for a signal, get the whole grace.
     WholeGrace,
+    /// A script runs on as many of the nodes that are there as it may, and restarts for a node only to gain it.
+    Gathered,
     /// A device has one holder at a time, and comes back.
     Devices,
     /// An object is built only in processes of its language, and is refused only beside one of another.

@@ -12,6 +12,7 @@
 //! | `client`, `cluster`, `outsiders` | One end of a connection to the gateway; nodes, agents and ranks; attached programs |
 //! | `head`, `rivals` | The real ledger, and the other jobs |
 //! | `driver` | What surrounds the real group: the program, its callers and hooks, connections, the gateway, the search for circles and the supervisor |
+//! | `elastic` | A script's nodes, which each episode also has come and go |
 //! | `faults`, `episode`, `run` | What goes wrong, one episode, and many |
 
 mod check;
@@ -19,6 +20,7 @@ mod client;
 mod cluster;
 mod context;
 mod driver;
+mod elastic;
 mod episode;
 mod event;
 mod faults;

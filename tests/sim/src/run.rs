@@ -4,6 +4,7 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::context::Context;
+use crate::elastic::run_elastic_job;
 use crate::episode::run_episode;
 use crate::tally::{Section, Tally};
 
@@ -46,7 +47,10 @@ pub fn replay(seed: u64) -> Result<Tally, FailedEpisode> {
 }
 
 fn attempt(seed: u64, prints_trace: bool, tally: &mut Tally) -> Result<(), FailedEpisode> {
-    let episode = AssertUnwindSafe(|| run_episode(Context::new(seed, prints_trace, tally)));
+    let episode = AssertUnwindSafe(|| {
+        run_elastic_job(Context::new(seed, prints_trace, tally));
+        run_episode(Context::new(seed, prints_trace, tally))
+    });
     let Err(panic) = catch_unwind(episode) else { return Ok(()) };
     let message = match panic.downcast::<String>() {
         Ok(message) => *message,

@@ -87,7 +87,8 @@ fn a_run_reaches_every_kind_of_fault_call_and_outcome() {
              to another rank, hook failed, hook outlives its start, hook waits for another, hooks ran, \
              hooks ran for added replicas, loan returned, no credit, no credit without a reader, rank \
              moved, replies lost with a node, restarted on request, restore repeated, restored on request, \
-             resume after an unreadable checkpoint, resume without a checkpoint, resumed, revival, served \
+             resume after an unreadable checkpoint, resume without a checkpoint, resumed, revival, script \
+             restarted, script's node joined, script's node lost, served \
              during a resize, snapshot refused, state restored, stream stopped at an item, wait for devices",
         ),
     ];

@@ -379,3 +379,15 @@ fn the_failure_of_a_job_on_many_hosts_outlasts_its_head() {
     );
     assert_eq!(page.eval("[$$('.job').length, getComputedStyle($('.ended')).filter]"), json!([1, "none"]));
 }
+
+#[test]
+#[ignore = "needs root and Chromium"]
+fn a_stuck_ranks_stack_is_shown_unasked_and_any_other_when_it_is_chosen() {
+    let machine = Machine::new();
+    let (page, mut driver) = (&machine.page, machine.job("stuck", "device: GPU, ranks: 4"));
+    driver.order(&Order::Begin(Act::Barrier.except(2, Act::Hang)));
+    assert_says!(page.await_text(".stack", "tests/src/probe.rs:"), "rank 2 (node h0), in `Probe::act`");
+    page.take_screenshots("stack");
+    page.click(".cell.waiting");
+    page.await_text(".details .stack", "Comm::barrier");
+}

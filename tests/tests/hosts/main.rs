@@ -3,6 +3,7 @@
 mod checkpoints;
 mod dashboard;
 mod data;
+mod elastic;
 mod faults;
 mod handles;
 mod launchers;
@@ -11,8 +12,10 @@ mod networks;
 mod python;
 mod security;
 mod signals;
+mod stacks;
 mod standing;
 mod torch;
+mod torchrun;
 
 use rankwise_tests::probe::Facts;
 

@@ -84,7 +84,7 @@ fn each_node_runs_its_own_command_line_and_shows_its_own_output() {
         flags,
         &["sh", "-c", "echo $ROLE_NAME $WORLD_SIZE $GROUP_RANK; until [ -e go ]; do sleep 0.05; done"],
     );
-    nodes[1].await_output("node1 6 0\nnode1 6 0\n");
+    nodes[1].await_output("node1 6 1\nnode1 6 1\n");
     rankwise_tests::eventually("all ranks run", || {
         run(hosts.command(0, RANKWISE).args(["status", "--head", "h1:7000"])).matches(" running ").count()
             == 6
@@ -97,13 +97,18 @@ fn each_node_runs_its_own_command_line_and_shows_its_own_output() {
             (Some(0), 2, 2)
         );
     }
+}
 
-    let mut nodes = start(
-        &hosts,
-        2,
-        OURS,
-        "--nnodes 2 --node-rank NODE --master-addr h0 --nproc-per-node 1NODE --no-python",
-        &["sleep", "600"],
-    );
-    assert_says!(nodes[0].finish().1, "this node's `--nproc-per-node` is 11, and node 0's is 10");
+/// The others fail or hang under torchrun too, without GPUs or data sets.
+#[test]
+#[ignore = "needs root, PyTorch and accelerate"]
+fn the_test_scripts_in_accelerates_wheel_pass() {
+    let hosts = Hosts::new(1);
+    for name in ["cli", "ops", "script", "sync"] {
+        let launcher = ["env", "ACCELERATE_USE_CPU=1", RANKWISE, "run"];
+        let module = format!("accelerate.test_utils.scripts.test_{name}");
+        let mut node = start(&hosts, 1, &launcher, "--nproc-per-node 2 -m", &[&module]).remove(0);
+        assert!(node.answer_within::<()>(10 * rankwise_tests::PATIENCE).is_none());
+        assert_eq!(node.finish().0, Some(0), "{name}");
+    }
 }

@@ -25,6 +25,7 @@ mod run;
 mod serving;
 mod shutdown;
 mod signals;
+mod stacks;
 mod workers;
 
 use std::path::Path;

@@ -52,14 +52,16 @@ fn ranks_get_torchruns_variables_and_their_output_is_unmarked() {
 #[test]
 fn what_is_not_supported_is_refused_by_name() {
     for (flags, says) in [
-        ("--rdzv_conf=timeout=9", "torchrun's `--rdzv_conf` is not supported"),
-        ("--standalone --numa-binding node", "`--numa-binding` is not supported"),
+        ("--logs-specs mine", "`--logs-specs` names `mine`, a plug-in"),
+        ("--event_log_handler scuba", "`--event-log-handler` names `scuba`"),
         ("--nprocs 2", "there is no flag `--nprocs`"),
-        ("--nnodes 1:4", "an elastic range"),
-        ("--rdzv-backend etcd", "'etcd' for '--rdzv-backend"),
-        ("--nproc-per-node xpu", "`gpu`, `cpu` or `auto`"),
+        ("--nnodes 4:1", "like `2:4`"),
+        ("--rdzv-backend etcd-v2", "`--rdzv-backend etcd-v2` needs code in torchrun's own process"),
+        ("--rdzv-conf join_timeout=soon", "`join_timeout` cannot be `soon`"),
+        ("--nproc-per-node tpu", "`cpu` or `auto`"),
+        ("--hang-timeout soon", "like `500ms`"),
         ("--nnodes 2 --node-rank 2", "must be below"),
-        ("--nnodes 2 --rdzv-backend c10d", "need a place to meet"),
+        ("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint localhost:0", "need a place to meet"),
         ("--tee 4", "3 (both)"),
         ("--config config/gpu.yaml --group reward_grop", "did you mean `reward_group`"),
     ] {
@@ -89,7 +91,7 @@ fn tee_marks_and_redirects_hide_and_both_keep_a_file() {
 fn the_first_cause_is_reported_with_its_whole_traceback_although_an_echo_exits_first() {
     let folder = tempfile::tempdir().unwrap();
     let ranks = "case $RANK in
-        0) echo $$ >$0/new; mv $0/new $0/echo; echo 'RuntimeError: Connection closed by peer' >&2; exit 1;;
+        0) echo $$$$ >$0/new; mv $0/new $0/echo; echo 'RuntimeError: Connection closed by peer' >&2; exit 1;;
         1) exec sleep 600;;
         2) until [ -e $0/echo ] && ! kill -0 $(cat $0/echo) 2>/dev/null; do sleep 0.01; done
            echo 'Traceback (most recent call last):'; seq 40; echo 'ValueError: bad shard'; exit 7;;
@@ -123,7 +125,7 @@ fn restarts_are_counted_and_run_out() {
 #[test]
 fn no_rank_or_descendant_outlives_the_launcher() {
     let stay =
-        "trap 'echo saving; exit 0' TERM; setsid sh -c 'sleep 600 &'; echo ready $RANK; sleep 600 & wait";
+        "trap 'echo saving; exit 0' TERM INT; setsid sh -c 'sleep 600 &'; echo ready $RANK; sleep 600 & wait";
     for (signal, status) in [(Signal::INT, Some(130)), (Signal::TERM, Some(143)), (Signal::KILL, None)] {
         let mut launcher = Program::start(&mut script("--nproc-per-node 2", stay));
         ["ready 0", "ready 1"].into_iter().for_each(|line| launcher.await_output(line));
@@ -157,7 +159,7 @@ fn ranks_stay_in_their_launchers_session_so_that_its_nice_holds() {
     // In a container the session is 0 if its leader is outside, so both sides read it from the same file.
     let show = "echo session $(cut -d ' ' -f 6 /proc/$$/stat).";
     let own = crate::clean("sh").args(["-c", show]).output().unwrap().stdout;
-    let (_, output) = Program::start(&mut script("", show)).finish();
+    let (_, output) = Program::start(&mut script("", &show.replace('$', "$$"))).finish();
     assert_says!(output, str::from_utf8(&own).unwrap().trim());
 }
 
@@ -173,4 +175,39 @@ fn in_a_terminal_a_rank_can_ask_for_a_password_and_is_never_stopped() {
     terminal.type_line("sesame");
     terminal.await_output("got sesame");
     assert_eq!(terminal.status().code(), Some(0));
+}
+
+#[test]
+#[ignore = "needs util-linux's script, and Python"]
+fn in_a_terminal_a_rank_has_one_for_its_debugger_and_its_last_words() {
+    let folder = tempfile::tempdir().unwrap();
+    let code = "import ctypes, os\n\
+                if os.environ['RANK'] == '1':\n \
+                print('terminal', os.isatty(1), os.isatty(2), os.get_terminal_size().columns)\n \
+                breakpoint()\n \
+                ctypes.CDLL(None).printf(b'said in C\\n')\n \
+                os.abort()\n";
+    std::fs::write(folder.path().join("rank.py"), code).unwrap();
+    let launcher = env!("CARGO_BIN_EXE_rankwise-under-test");
+    let line = format!("stty cols 123; {launcher} run --nproc-per-node 2 --no-python python3 rank.py");
+    let mut terminal =
+        Program::start(crate::clean("script").args(["-qec", &line, "/dev/null"]).current_dir(&folder));
+    terminal.await_output("terminal True True 123");
+    terminal.type_line("p 6 * 7");
+    terminal.await_output("42");
+    terminal.type_line("continue");
+    assert_says!(terminal.finish().1, "killed by SIGABRT", "said in C");
+}
+
+#[test]
+fn a_binding_that_cannot_be_made_is_said_and_the_job_runs() {
+    let mut command = script("--numa-binding node --signals-to-handle SIGKILL", "echo ran");
+    let (status, output) = Program::start(command.env("RANKWISE_DEVICES", "gpu:0")).finish();
+    assert_eq!(status, Some(0));
+    assert_says!(
+        output,
+        "`--numa-binding` has no effect: it needs a GPU",
+        "has `SIGKILL`, which is no signal",
+        "ran"
+    );
 }

@@ -109,7 +109,8 @@ fn other_signals_to_the_driver_or_the_launcher_give_the_whole_grace_too() {
     in_parallel(signals, |signal| {
         let folder = tempfile::tempdir().unwrap();
         let mut command = with_default_signals(env!("CARGO_BIN_EXE_rankwise-under-test"));
-        let mut launcher = Program::start(command.arg("run").args(saves::wrapped_script(folder.path())));
+        command.args(["run", "--signals-to-handle", "SIGTERM"]);
+        let mut launcher = Program::start(command.args(saves::wrapped_script(folder.path())));
         saves::await_ready(folder.path(), 1);
         processes::signal(launcher.pid(), signal);
         assert_eq!((launcher.status().code(), launcher.survivors()), (Some(128 + signal.as_raw()), vec![]));

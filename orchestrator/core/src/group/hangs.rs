@@ -55,17 +55,22 @@ impl Hangs {
         self.reported.remove(&call)
     }
 
-    /// If a check is due, the oldest call that has run too long. It then gets the whole time again.
+    /// If a check is due, the oldest call that has run too long, and the ranks that have run it for half as long at
+    /// least. It then gets the whole time again.
     pub fn check<P: Clone + Default>(
         &mut self,
         now: Instant,
         table: &CallTable<P>,
-    ) -> Option<(CallId, Report)> {
+    ) -> Option<(CallId, Report, Vec<usize>)> {
         let limit = self.limit.filter(|_| self.next_check.is_some_and(|next| next <= now))?;
         self.schedule(now);
         self.look(now, table);
         let (&(id, rank), _) = self.running.iter().find(|(_, running)| running.since + limit <= now)?;
-        self.running.retain(|(other, _), _| *other != id);
+        let ended = self.running.extract_if(.., |(other, _), _| *other == id);
+        let late = ended
+            .filter(|(_, running)| running.since + limit / 2 <= now)
+            .map(|((_, rank), _)| rank)
+            .collect();
         let call = table.get(table.admission.key_of(id)?);
         let what = if call.stream.is_some() { "given no item" } else { "run" };
         let message = format!(
@@ -78,7 +83,7 @@ impl Hangs {
         if call.silent_ranks().nth(1).is_some() {
             report.notes.push(format!("{} had not finished", list_of("rank", call.silent_ranks())));
         }
-        Some((id, report))
+        Some((id, report, late))
     }
 
     /// Notes which calls run now. A rank runs its exclusive calls in order.
@@ -133,6 +138,16 @@ mod tests {
             table.on_reply(seconds(9), key, rank, Ok(0));
         }
         assert_eq!(first_hang(&mut hangs, &table, 9..99), Some((19, 1)));
+    }
+
+    #[test]
+    fn a_rank_that_has_only_just_begun_the_call_is_no_suspect() {
+        let (mut hangs, mut table) = (of_ten_seconds(), open_table(3));
+        let earlier = offer(&mut table, call_to(&[2]));
+        offer(&mut table, call_to(&[0, 1, 2]));
+        assert_eq!(first_hang(&mut hangs, &table, 1..9), None);
+        table.on_reply(seconds(9), earlier, 2, Ok(0));
+        assert_eq!(hangs.check(seconds(11), &table).unwrap().2, [0, 1]);
     }
 
     #[test]

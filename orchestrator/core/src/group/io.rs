@@ -166,10 +166,12 @@ pub enum ProcessAction {
         start: StartId,
         objects: Vec<ObjectId>,
     },
-    /// Finds the rank that `cause`'s rank waits for, if it does, and adds its last output.
+    /// Finds the rank that `cause`'s rank waits for, if it does, and adds its last output and the stacks.
     TraceHang {
         call: CallId,
         cause: Report,
+        /// Those that have been in the call for long.
+        ranks: Vec<usize>,
     },
     /// Asks for a moment in which no call has been cut and not yet submitted, since the size for calls is to change.
     PauseCutting,

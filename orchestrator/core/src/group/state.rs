@@ -405,10 +405,10 @@ impl<P: Clone + Default> GroupState<P> {
                 for warning in self.stragglers.check(now, &self.table) {
                     self.actions.push_back(ProcessAction::WarnOfWait(warning.in_group(&self.settings.name)));
                 }
-                if let Some((call, cause)) = self.hangs.check(now, &self.table) {
+                if let Some((call, cause, ranks)) = self.hangs.check(now, &self.table) {
                     self.hangs.on_reported(call, self.starts.last_id());
                     let cause = cause.in_group(&self.settings.name);
-                    self.actions.push_back(ProcessAction::TraceHang { call, cause });
+                    self.actions.push_back(ProcessAction::TraceHang { call, cause, ranks });
                 }
                 self.launch_due(now);
             }

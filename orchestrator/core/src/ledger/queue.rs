@@ -11,7 +11,7 @@ use rankwise_proto::resources::{Placed, RankPlacement};
 use super::accounts::{Account, Ledger};
 use super::relocation::{relocate, replace_gpu};
 use super::waiter::{Waiter, reserves_nothing};
-use crate::placement::{Supply, malformation, place, resize};
+use crate::placement::{Supply, malformation, place, place_on_nodes, resize};
 
 pub enum Decision {
     Answer(JobId, RequestId, Result<Vec<Placed>, Box<Report>>),
@@ -141,6 +141,7 @@ impl Ledger {
             Want::Groups(request) => {
                 return place(request, nodes, held_groups).map_err(|refusal| Box::new(refusal.into()));
             }
+            Want::Nodes { group, nodes: counts } => return Ok(vec![place_on_nodes(group, counts, &nodes)?]),
             Want::Move { group, unreachable }
             | Want::ReplaceGpus { group, unreachable, .. }
             | Want::Resize { group, unreachable, .. } => (group, unreachable),
@@ -187,7 +188,9 @@ impl Ledger {
         for group in &groups {
             match account.groups.iter_mut().find(|held| held.demand.name == group.demand.name) {
                 // Its last ranks are given up only when their processes are gone.
-                Some(held) if matches!(waiter.want, Want::Resize { .. }) => *held = group.clone(),
+                Some(held) if matches!(waiter.want, Want::Resize { .. } | Want::Nodes { .. }) => {
+                    *held = group.clone()
+                }
                 Some(held) => {
                     let mut left = std::mem::replace(held, group.clone());
                     left.placements.retain(|old| {

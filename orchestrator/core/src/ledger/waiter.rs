@@ -28,6 +28,7 @@ impl Waiter {
     pub(super) fn takes_nothing(&self, held_groups: &[Placed]) -> bool {
         match &self.want {
             Want::Groups(request) => request.groups.iter().all(reserves_nothing),
+            Want::Nodes { .. } => true,
             Want::Resize { group, ranks, .. } => held_groups.iter().any(|held| {
                 held.demand.name == *group
                     && (*ranks <= held.placements.len() || reserves_nothing(&held.demand))

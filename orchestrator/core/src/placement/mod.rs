@@ -12,6 +12,6 @@ mod supply;
 
 pub(crate) use self::bounds::malformation;
 pub use self::numbering::Numbering;
-pub use self::place::place;
+pub use self::place::{place, place_on_nodes};
 pub(crate) use self::resize::resize;
 pub use self::supply::Supply;

@@ -1,7 +1,12 @@
 //! Places a whole request: by slots, by strategy, then beside other groups.
 
+use std::collections::BTreeSet;
+
+use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::NodeId;
-use rankwise_proto::resources::{Demand, Device, Placed, PlacementRequest, RankPlacement, Ranks, Strategy};
+use rankwise_proto::resources::{
+    Demand, Device, MAX_RANKS, Placed, PlacementRequest, RankPlacement, Ranks, Strategy,
+};
 
 use super::refusal::{Reason, Refusal};
 use super::supply::Supply;
@@ -47,6 +52,31 @@ pub fn place(
         placed[index] = Some(Placed { demand: demand.clone(), placements, slots: Vec::new() });
     }
     Ok(placed.into_iter().flatten().collect())
+}
+
+/// A group of CPU ranks, with so many on each node of `counts`.
+pub fn place_on_nodes(
+    group: &str,
+    counts: &[(NodeId, usize)],
+    nodes: &[Supply<'_>],
+) -> Result<Placed, Box<Report>> {
+    let refusal = |message: String| Box::new(Report::new(ErrorKind::Placement, message).in_group(group));
+    let world_size = counts.iter().fold(0_usize, |sum, (_, count)| sum.saturating_add(*count));
+    if !(1..=MAX_RANKS).contains(&world_size) {
+        return Err(refusal(format!(
+            "its nodes have {world_size} ranks together, and a group has 1 to {MAX_RANKS}"
+        )));
+    }
+    let known: BTreeSet<NodeId> = nodes.iter().map(|node| node.id).collect();
+    if counts.iter().any(|(node, _)| !known.contains(node)) {
+        return Err(refusal("one of its nodes has left".to_owned()));
+    }
+    let on_node = |&(node, count): &(NodeId, usize)| vec![RankPlacement { node, devices: Vec::new() }; count];
+    Ok(Placed {
+        demand: Demand::new(group, Device::Cpu, Ranks::Count(world_size)),
+        placements: counts.iter().flat_map(on_node).collect(),
+        slots: Vec::new(),
+    })
 }
 
 pub(super) fn colocate(

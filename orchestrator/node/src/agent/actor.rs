@@ -53,7 +53,7 @@ pub(super) struct NewJob {
 }
 
 pub(super) enum Message {
-    Joined(Membership),
+    Joined(Box<Membership>),
     Arrived(Box<NewJob>),
     FromDriver(JobId, Result<ToAgent, Closed>),
     TakeLanes(LaunchKey, oneshot::Sender<Lanes>),
@@ -140,7 +140,7 @@ impl Actor for Agent {
         state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
         match message {
-            Message::Joined(membership) => state.membership = Some(membership),
+            Message::Joined(membership) => state.membership = Some(*membership),
             Message::Arrived(arrival) => state.add_job(*arrival, self, &myself),
             Message::FromDriver(job, Ok(ToAgent::Shown(bytes))) => {
                 if let Some(job) = state.jobs.get(&job) {
@@ -278,7 +278,14 @@ impl State {
             Ask::Start(_) | Ask::Port if job.is_wound_down => {
                 "could not be started, because its node is leaving"
             }
-            Ask::LastOutput(_) | Ask::Inject(..) | Ask::Vitals if !self.launches.contains_key(&key) => {
+            Ask::LastOutput(_)
+            | Ask::Inject(..)
+            | Ask::Vitals
+            | Ask::Stacks(_)
+            | Ask::ErrorFile(_)
+            | Ask::StopFor(_)
+                if !self.launches.contains_key(&key) =>
+            {
                 "the rank is not running"
             }
             _ => {
@@ -357,7 +364,7 @@ impl State {
         }
         for ((job, _), launch) in &mut self.launches {
             if self.jobs.get(job).is_none_or(&is_meant) {
-                launch.wind_down();
+                launch.wind_down(cause.signal);
             }
         }
     }
@@ -407,7 +414,7 @@ async fn flush_output(job: Arc<JobContext>, request_id: RequestId) {
 
 async fn read_lock(job: Arc<JobContext>, request_id: RequestId, path: OsString) {
     let read = BlockingThread::new("rankwise-disk").run(|| std::fs::read_to_string(path)).await.flatten();
-    let answer = read.map_or_else(|cause| Answer::Refused(explained(&cause)), Answer::Lock);
+    let answer = read.map_or_else(|cause| Answer::Refused(explained(&cause)), Answer::File);
     job.driver.send(&FromAgent::Answer(request_id, answer));
 }
 

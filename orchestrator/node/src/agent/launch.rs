@@ -9,12 +9,13 @@ use rankwise_core::node::{Escalation, ORPHAN_GRACE, StopSignal};
 use rankwise_proto::error::list_of;
 use rankwise_proto::exit_cause::ExitCause;
 use rankwise_proto::ids::RequestId;
-use rankwise_proto::messages::agent::{Answer, Ask, Fault, FromAgent, LaunchSpec, RankEnded, Vitals};
+use rankwise_proto::messages::agent::{Answer, Ask, Fault, FromAgent, LaunchSpec, RankEnded};
 use rankwise_proto::messages::worker::{StopMode, ToWorker};
 use rankwise_transport::limits::{check_spare_descriptors, explained};
 use rustix::process::{Pid, Signal, WaitStatus};
 
 use super::gpus::mask_by_uuid;
+use super::inspection;
 use super::job_context::{JobContext, LaunchKey, WorkerEvent};
 use super::port::PortLease;
 use super::relay::Lanes;
@@ -45,8 +46,10 @@ pub(super) struct Launch {
     strays: HashMap<Pid, usize>,
     /// What each rank had started when the stop began. Ranks then end together, and what they leave shows no owner.
     descendants: HashMap<Pid, usize>,
-    /// Those that have had the SIGTERM with which their grace began.
-    asked_to_end: HashSet<Pid>,
+    /// The signal with which the grace begins.
+    ending_signal: i32,
+    /// Those that have had it, or SIGTERM in its place.
+    asked_to_end: HashSet<(Pid, i32)>,
     lanes: Option<Lanes>,
     port: Option<PortLease>,
     oom_kills: Option<u64>,
@@ -63,6 +66,7 @@ impl Launch {
             workers: BTreeMap::new(),
             strays: HashMap::new(),
             descendants: HashMap::new(),
+            ending_signal: libc::SIGTERM,
             asked_to_end: HashSet::new(),
             lanes: None,
             port: None,
@@ -106,13 +110,32 @@ impl Launch {
         if self.is_stopping() && self.context.script.is_none() {
             self.ask_to_end(vec![stray]);
         }
+        if self.is_stopping() {
+            self.terminate_if_ignoring(stray);
+        }
+    }
+
+    /// A shell starts its background jobs with SIGINT and SIGQUIT ignored, and they would sit out the whole grace.
+    fn terminate_if_ignoring(&mut self, stray: Pid) {
+        if tree::ignores(stray, self.ending_signal) && self.asked_to_end.insert((stray, libc::SIGTERM)) {
+            tree::signal(stray, libc::SIGTERM);
+        }
+    }
+
+    /// A script is passed the signals that its launcher names. It must come before the stop.
+    pub fn stop_for(&mut self, signal: i32) {
+        let is_forwarded =
+            self.context.script.as_ref().is_some_and(|(script, _)| script.signals.contains(&signal));
+        if is_forwarded && !self.is_stopping() {
+            self.ending_signal = signal;
+        }
     }
 
     /// Each process is asked once, since a second signal could interrupt a save.
     fn ask_to_end(&mut self, roots: Vec<Pid>) {
         for pid in ProcessTree::look().with_descendants(roots) {
-            if self.asked_to_end.insert(pid) {
-                tree::signal(pid, StopSignal::Term);
+            if self.asked_to_end.insert((pid, self.ending_signal)) {
+                tree::signal(pid, self.ending_signal);
             }
         }
     }
@@ -134,10 +157,30 @@ impl Launch {
                 };
                 let pid = self.workers.get(&rank).and_then(|worker| worker.pid);
                 pid.and_then(|pid| rustix::process::kill_process(pid, signal).ok())
-                    .map(|()| Answer::Injected)
+                    .map(|()| Answer::Done)
                     .ok_or_else(not_running)
             }
-            Ask::Vitals => return self.send_vitals(request_id),
+            Ask::Vitals => {
+                return self.answer_later(request_id, inspection::vitals(&self.workers, &self.strays));
+            }
+            Ask::Stacks(ranks) => {
+                return self.answer_later(request_id, inspection::stacks(&self.workers, &ranks));
+            }
+            Ask::ErrorFile(rank) => {
+                match self.workers.get(&rank).and_then(|worker| worker.error_file.clone()) {
+                    Some(path) => {
+                        return self.answer_later(
+                            request_id,
+                            inspection::error_file(self.context.script_disk.clone(), path),
+                        );
+                    }
+                    None => Err("it has no error file".to_owned()),
+                }
+            }
+            Ask::StopFor(signal) => {
+                self.stop_for(signal);
+                Ok(Answer::Done)
+            }
             Ask::LastOutput(rank) => match self.workers.get(&rank) {
                 Some(worker) => {
                     if !worker.gpus.is_empty() {
@@ -156,28 +199,9 @@ impl Launch {
         self.context.driver.send(&FromAgent::Answer(request_id, answer.unwrap_or_else(Answer::Refused)));
     }
 
-    fn send_vitals(&self, request_id: RequestId) {
-        let with_strays = |(&rank, worker): (&usize, &Worker)| {
-            let strays = self.strays.iter().filter(|(_, owner)| **owner == rank).map(|(&stray, _)| stray);
-            Some((rank, worker.pid?, strays.chain(worker.pid).collect::<Vec<_>>()))
-        };
-        let ranks: Vec<_> = self.workers.iter().filter_map(with_strays).collect();
-        let context = self.context.clone();
-        tokio::spawn(async move {
-            let (tree, mut all) = (ProcessTree::look(), BTreeMap::new());
-            for (rank, pid, roots) in ranks {
-                let vitals = Vitals {
-                    pid: pid.as_raw_pid().cast_unsigned(),
-                    memory: tree.with_descendants(roots).into_iter().map(tree::resident_memory).sum(),
-                    is_frozen: tree::is_stopped(pid),
-                    is_script: context.script.is_some(),
-                };
-                all.insert(rank, vitals);
-                // Reading hundreds takes a while, and heartbeats are answered on this thread.
-                tokio::task::yield_now().await;
-            }
-            context.driver.send(&FromAgent::Answer(request_id, Answer::Vitals(all)));
-        });
+    fn answer_later(&self, request_id: RequestId, answer: impl Future<Output = Answer> + Send + 'static) {
+        let driver = self.context.driver.clone();
+        tokio::spawn(async move { driver.send(&FromAgent::Answer(request_id, answer.await)) });
     }
 
     async fn start(&mut self, mut spec: LaunchSpec) -> Result<Answer, String> {
@@ -222,8 +246,9 @@ impl Launch {
     }
 
     /// The node is leaving, and the ranks get the whole grace.
-    pub fn wind_down(&mut self) {
+    pub fn wind_down(&mut self, signal: i32) {
         if !self.is_stopping() {
+            self.stop_for(signal);
             self.stop(StopMode::Drain, self.context.spec.shutdown_grace);
         }
     }
@@ -246,7 +271,9 @@ impl Launch {
         if self.stopping.is_none() {
             self.workers.values().for_each(|worker| worker.output.begin_grace(grace));
             let scripts = self.worker_pids().filter(|_| self.context.script.is_some());
-            self.ask_to_end(scripts.chain(self.strays.keys().copied()).collect());
+            let strays: Vec<Pid> = self.strays.keys().copied().collect();
+            self.ask_to_end(scripts.chain(strays.clone()).collect());
+            strays.into_iter().for_each(|stray| self.terminate_if_ignoring(stray));
         }
         self.lanes = None;
         let now = Instant::now();

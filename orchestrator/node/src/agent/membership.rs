@@ -35,6 +35,7 @@ pub(super) async fn serve(
     health: watch::Receiver<Health>,
     is_signalled: watch::Receiver<bool>,
 ) -> i32 {
+    let mut first_refusal = None;
     loop {
         let end = match reach_head(&spec).await {
             Ok(head) => be_member(&spec, head, &agent, &health, &is_signalled)
@@ -42,6 +43,18 @@ pub(super) async fn serve(
                 .unwrap_or_else(|cause| End::Lost(cause.to_string())),
             Err(report) => End::Refused(report),
         };
+        if let (End::Refused(report), NodeLifetime::Job(limit)) = (&end, &spec.lifetime)
+            && report.kind == ErrorKind::Placement
+        {
+            let since = first_refusal.get_or_insert_with(|| {
+                say(format_args!("node {} is waiting for a place: {report}", spec.name));
+                Instant::now()
+            });
+            if since.elapsed() < *limit {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                continue;
+            }
+        }
         // Nothing of the old head's may hold a device when the next head counts them as free.
         let (cleared, is_clear) = oneshot::channel();
         let _ = agent.cast(Message::Evict(None, cleared));
@@ -155,17 +168,26 @@ async fn be_member(
     let port = bound.map(|bound| bound.port());
     let chosen = spec.network.as_ref().and_then(|network| network.advertise);
     let AgentSpec { name, in_job, inventory, .. } = spec.clone();
-    head.send(&ToHead::Join(Box::new(NodeInfo { name, in_job, inventory, local, port, chosen, own_ip })));
+    head.send(&ToHead::Join(Box::new(NodeInfo {
+        name,
+        in_job,
+        share: spec.share(),
+        inventory,
+        local,
+        port,
+        chosen,
+        own_ip,
+    })));
     let mut reporting = Vec::new();
     loop {
         match inbox.recv().await {
             Ok(FromHead::Joined(id, name)) => {
-                let _ = agent.cast(Message::Joined(Membership {
+                let _ = agent.cast(Message::Joined(Box::new(Membership {
                     id,
                     name,
                     listen: bound.map(|bound| bound.ip()),
                     script: spec.script.clone(),
-                }));
+                })));
                 head.send(&ToHead::Ready(health.borrow().clone()));
                 reporting.push(Task::spawn(report_health(health.clone(), head.clone())));
                 if matches!(spec.lifetime, NodeLifetime::Standing) {

@@ -2,13 +2,15 @@
 //!
 //! Memory is bounded at every step, so a rank that prints faster than its output is taken waits on a full pipe.
 
-use std::io::{self, PipeReader};
+use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::future::OptionFuture;
+use parking_lot::Mutex;
 use rankwise_proto::messages::agent::{FromAgent, Output, OutputChannel};
 use rankwise_proto::messages::worker::GroupIdentity;
 use rankwise_transport::limits::explained;
@@ -20,6 +22,8 @@ use tokio::time::{Instant, timeout};
 use super::disk::QueuedFile;
 use super::job_context::JobContext;
 use super::lines::{LastLines, Splitter};
+use super::showing::{Showing, Tee};
+use super::terminal;
 use crate::console::STALL_TIMEOUT;
 
 /// A pipe's default capacity, so one read empties it.
@@ -31,18 +35,6 @@ const REDRAW_EVERY: Duration = Duration::from_secs(1);
 /// How long the news of a rank's end waits for its output to be written.
 const BRIEFLY: Duration = Duration::from_millis(250);
 
-/// Where a stream is shown. It goes to the rank's log file in any case.
-pub(super) enum Showing {
-    /// By the driver, line by line and marked.
-    Driver,
-    /// On this node, as it comes.
-    Raw,
-    /// On this node, with this mark before each line, and in this file if there is one.
-    Tee(Option<QueuedFile>, String),
-    /// Only in this file.
-    Redirect(QueuedFile),
-}
-
 enum Command {
     Report(Box<dyn FnOnce(Vec<String>) -> FromAgent + Send>),
     BeginGrace(Duration),
@@ -52,6 +44,7 @@ enum Command {
 pub(super) struct OutputHandle {
     commands: mpsc::UnboundedSender<Command>,
     file: Option<PathBuf>,
+    last_read: Arc<Mutex<Instant>>,
 }
 
 impl OutputHandle {
@@ -59,15 +52,17 @@ impl OutputHandle {
         context: &Arc<JobContext>,
         group: &GroupIdentity,
         rank: usize,
-        [stdout, stderr]: [PipeReader; 2],
+        [stdout, stderr]: [OwnedFd; 2],
         [shown_out, shown_err]: [Showing; 2],
         ended: impl FnOnce() + Send + 'static,
     ) -> io::Result<Self> {
         let data = DATA.handle()?;
         let _entered = data.enter();
-        let open = |reader: PipeReader, channel, showing| {
+        let open = |reader: OwnedFd, channel, showing| {
+            rustix::io::ioctl_fionbio(&reader, true)?;
             io::Result::Ok(Pipe {
-                reader: Some(Receiver::from_owned_fd(reader.into())?),
+                is_terminal: rustix::termios::isatty(&reader),
+                reader: Some(Receiver::from_owned_fd_unchecked(reader)?),
                 channel,
                 showing,
                 lines: Splitter::default(),
@@ -80,7 +75,9 @@ impl OutputHandle {
         let log = context.logs.as_ref().map(|folder| folder.log_of(&group.name, rank, group.restart_count));
         let log = log.map(|(path, open)| (path, QueuedFile::new(&context.disk, open)));
         let file = log.as_ref().map(|(path, _)| path.clone());
+        let last_read = Arc::new(Mutex::new(Instant::now()));
         let reader = Reader {
+            last_read: last_read.clone(),
             context: context.clone(),
             group: group.name.clone(),
             rank,
@@ -98,7 +95,12 @@ impl OutputHandle {
             reader.run(inbox).await;
             ended();
         });
-        Ok(Self { commands, file })
+        Ok(Self { commands, file, last_read })
+    }
+
+    /// How long ago the rank last printed, or else started.
+    pub fn silence(&self) -> Duration {
+        self.last_read.lock().elapsed()
     }
 
     pub fn file(&self) -> Option<PathBuf> {
@@ -124,6 +126,7 @@ impl OutputHandle {
 struct Pipe {
     /// Absent after its end.
     reader: Option<Receiver>,
+    is_terminal: bool,
     channel: OutputChannel,
     showing: Showing,
     lines: Splitter,
@@ -151,6 +154,7 @@ struct Reader {
     pipes: [Pipe; 2],
     log: Option<(PathBuf, QueuedFile)>,
     last: LastLines,
+    last_read: Arc<Mutex<Instant>>,
     /// Lines that were not forwarded, because the driver was not showing them.
     unshown: usize,
     /// Lines that were not written, because the disk was not taking them.
@@ -170,7 +174,7 @@ impl Reader {
                 };
                 self.context.window.room(self.stall_timeout).await;
                 self.context.disk.window.room(self.stall_timeout).await;
-                if let Showing::Tee(Some(_), _) | Showing::Redirect(_) = self.pipes[at].showing {
+                if self.pipes[at].showing.file().is_some() {
                     self.await_script_disk().await;
                 }
                 at
@@ -195,7 +199,13 @@ impl Reader {
             }
             // Straight from the descriptor: the runtime may not have noticed the last bytes yet.
             for at in 0..2 {
-                self.read(at, |reader, bytes| Ok(rustix::io::read(reader, bytes)?));
+                // A terminal gives what it holds in small pieces.
+                let mut left = if self.pipes[at].is_terminal { 2 * READ_SIZE } else { 1 };
+                while left > 0
+                    && let len @ 1.. = self.read(at, |reader, bytes| Ok(rustix::io::read(reader, bytes)?))
+                {
+                    left = left.saturating_sub(len);
+                }
             }
             let Some(Command::Report(message)) = command else { break };
             // The report names the log file, which its reader may open next.
@@ -231,29 +241,34 @@ impl Reader {
             let Some(state) = self.pipes[at].lines.take_state() else { continue };
             match &self.pipes[at].showing {
                 Showing::Driver => self.show(at, state),
-                Showing::Tee(_, mark) => {
-                    self.show(at, [mark.as_bytes(), state.trim_ascii_end(), b"\n"].concat())
-                }
-                Showing::Raw | Showing::Redirect(_) => {}
+                Showing::Tee(tee) => self.show(at, [&tee.mark, state.trim_ascii_end(), b"\n"].concat()),
+                Showing::Raw | Showing::Redirect(_) | Showing::Hidden => {}
             }
         }
     }
 
-    fn read(&mut self, at: usize, read: impl Fn(&Receiver, &mut [u8]) -> io::Result<usize>) {
+    /// Gives how many bytes there were.
+    fn read(&mut self, at: usize, read: impl Fn(&Receiver, &mut [u8]) -> io::Result<usize>) -> usize {
         let pipe = &mut self.pipes[at];
         let mut bytes = [0; READ_SIZE];
         match pipe.reader.as_ref().map(|reader| read(reader, &mut bytes)) {
             Some(Ok(len @ 1..)) => {
+                *self.last_read.lock() = Instant::now();
+                if let Some(reader) = pipe.reader.as_ref().filter(|_| pipe.is_terminal) {
+                    terminal::copy_size(pipe.channel, reader);
+                }
                 let lines = pipe.lines.push(&bytes[..len]);
                 if pipe.lines.is_redrawn() {
                     self.next_redraw.get_or_insert_with(|| Instant::now() + REDRAW_EVERY);
                 }
                 self.pass_on(at, &bytes[..len], lines);
+                return len;
             }
             Some(Err(error))
                 if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
             _ => pipe.reader = None,
         }
+        0
     }
 
     /// `lines` are those that `bytes` completes.
@@ -269,17 +284,14 @@ impl Reader {
         }
         self.last.push(&lines);
         let showing = &self.pipes[at].showing;
-        if let Showing::Tee(Some(file), _) | Showing::Redirect(file) = showing {
+        if let Some(file) = showing.file() {
             file.write(bytes.to_vec());
         }
         let shown = match showing {
             Showing::Driver => lines,
             Showing::Raw => bytes.to_vec(),
-            Showing::Tee(_, mark) => lines
-                .split_inclusive(|&byte| byte == b'\n')
-                .flat_map(|line| [mark.as_bytes(), line].concat())
-                .collect(),
-            Showing::Redirect(_) => return,
+            Showing::Tee(tee) => tee.pass_on(&lines),
+            Showing::Redirect(_) | Showing::Hidden => return,
         };
         self.show(at, shown);
     }
@@ -293,9 +305,12 @@ impl Reader {
             self.log = None;
         }
         for at in 0..2 {
-            if let Showing::Tee(Some(file), _) | Showing::Redirect(file) = &self.pipes[at].showing
-                && let Some(cause) = file.take_failure()
+            if let Showing::Tee(Tee { duplicates: Some(duplicates), .. }) = &self.pipes[at].showing
+                && let Some(cause) = duplicates.file.take_failure()
             {
+                self.warn(&format!("the file of its duplicated lines ends here: {cause}"));
+            }
+            if let Some(cause) = self.pipes[at].showing.file().and_then(QueuedFile::take_failure) {
                 self.pipes[at].showing = Showing::Raw;
                 self.warn(&format!(
                     "its output goes to the console from now on, because its file failed: {cause}"

@@ -41,7 +41,7 @@ fn serve(spec: AgentSpec, keeper: UnixStream) -> io::Result<i32> {
         let mut child_ended = signal(SignalKind::child())?;
         // So that a log which reaches `ulimit -f` fails as a full disk does.
         let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
-        let mut signals = TerminationSignals::listen()?;
+        let mut signals = TerminationSignals::listen_also(spec.forwarded_signals())?;
         let (exit, mut exited) = tokio::sync::mpsc::unbounded_channel();
         let gpus = spec.inventory.gpus.clone();
         let monitor = Monitor::start(&spec.inventory.gpus)?;

@@ -8,8 +8,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use rankwise_proto::address::HeadAddress;
+use rankwise_proto::env_names::Variables;
 use rankwise_proto::messages::agent::OutputChannel;
-use rankwise_proto::messages::head::NodeRank;
+use rankwise_proto::messages::head::{NodeRank, Share};
 use rankwise_proto::resources::Inventory;
 use rankwise_proto::token::Token;
 use serde::{Deserialize, Serialize};
@@ -22,11 +23,33 @@ pub struct Script {
     /// Absent if a config decides.
     pub processes: Option<usize>,
     pub role: String,
+    /// If it is empty, the job's id stands for it.
     pub run_id: String,
+    pub local_addr: Option<String>,
+    /// For every rank, beyond those of its place.
+    pub env: Variables,
+    /// What its ranks are passed as they are. For any other signal that ends the job, they get SIGTERM.
+    pub signals: Vec<i32>,
+    /// With `--virtual-local-rank`, the one GPU that each local rank sees.
+    pub own_gpus: Vec<String>,
+    /// With `--numa-binding`, the CPUs of each local rank.
+    pub cpus: Vec<Vec<usize>>,
+    pub logs: ScriptLogs,
+}
+
+/// Where a script's output goes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ScriptLogs {
     #[serde(with = "rankwise_proto::encoding::any_path")]
     pub log_dir: Option<PathBuf>,
     pub tee: StreamSelection,
     pub redirects: StreamSelection,
+    /// The local ranks that reach the console. If there are none, all do.
+    pub shown_ranks: Vec<usize>,
+    /// What stands before a line of `tee`, with `${role_name}`, `${rank}` and `${local_rank}` in it.
+    pub prefix: String,
+    /// For the standard output and the error: a line of `tee` that has one of these also goes to a file of the node's.
+    pub duplicated: [Vec<String>; 2],
 }
 
 /// How long a node stays.
@@ -51,6 +74,17 @@ pub struct AgentSpec {
     pub network: Option<Network>,
     /// What its ranks run in place of the driver's executable.
     pub script: Option<Script>,
+}
+
+impl AgentSpec {
+    pub(crate) fn forwarded_signals(&self) -> &[i32] {
+        self.script.as_ref().map_or(&[], |script| &script.signals)
+    }
+
+    pub(super) fn share(&self) -> Option<Share> {
+        let Script { processes, role, local_addr, .. } = self.script.as_ref()?;
+        Some(Share { processes: *processes, role: role.clone(), address: local_addr.clone() })
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

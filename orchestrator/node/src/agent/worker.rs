@@ -1,16 +1,16 @@
 //! One worker process, as its agent sees it.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Child;
 use std::sync::Arc;
 
 use rankwise_proto::env_names::{PRIVATE_VARIABLES, THREAD_COUNTS};
 use rankwise_proto::error::RankLocation;
 use rankwise_proto::exit_cause::ExitCause;
-use rankwise_proto::messages::agent::{LaunchSpec, RankSetup};
+use rankwise_proto::messages::agent::{LaunchSpec, OutputChannel, RankSetup};
 use rankwise_proto::messages::worker::{FromWorker, Identity, ToWorker};
 use rankwise_transport::lane::LaneEnd;
 use rankwise_transport::limits::{self, Shortage};
@@ -22,16 +22,23 @@ use rustix::process::Pid;
 
 use super::gpus;
 use super::job_context::{JobContext, LaunchKey, WorkerEvent};
-use super::output::{OutputHandle, Showing};
+use super::output::OutputHandle;
+use super::script::ScriptRank;
+use super::showing::Showing;
 use super::spec::Script;
+use super::terminal;
 use crate::os::env::set_environment;
 use crate::os::role::{Role, python_worker_command, role_command};
 use crate::os::tree;
+use crate::stacks::RankKind;
 
 pub(super) struct Worker {
     /// Absent once it is reaped, when the number may go to another process.
     pub pid: Option<Pid>,
     pub place: RankLocation,
+    pub kind: RankKind,
+    /// A script's `TORCHELASTIC_ERROR_FILE`.
+    pub error_file: Option<PathBuf>,
     /// Positions in the inventory.
     pub gpus: Vec<usize>,
     pub link: Option<Sender<ToWorker>>,
@@ -67,6 +74,15 @@ fn why_it_cannot_run(context: &JobContext, launch: &LaunchSpec, cause: &io::Erro
     format!("could not be started: {}{advice}", limits::explained(cause))
 }
 
+/// The end to read, and the script's. It is a terminal where the script would write straight to one under torchrun.
+fn open_stream(channel: OutputChannel, showing: &Showing) -> io::Result<(OwnedFd, OwnedFd)> {
+    let terminal = matches!(showing, Showing::Raw).then(|| terminal::open_like_own(channel)).flatten();
+    terminal
+        .and_then(Result::ok)
+        .map(Ok)
+        .unwrap_or_else(|| io::pipe().map(|(ours, theirs)| (ours.into(), theirs.into())))
+}
+
 impl Worker {
     /// Returns the caller's end of the lane too, unless the rank is a script.
     pub async fn start(
@@ -91,6 +107,7 @@ impl Worker {
 
     fn new(
         context: &JobContext,
+        kind: RankKind,
         setup: &RankSetup,
         child: &Child,
         output: OutputHandle,
@@ -100,6 +117,8 @@ impl Worker {
         Self {
             pid: Some(Pid::from_child(child)),
             place,
+            kind,
+            error_file: None,
             gpus: setup.gpus.clone(),
             link: None,
             output,
@@ -116,9 +135,9 @@ impl Worker {
         setup: &RankSetup,
         tell: impl Fn(WorkerEvent) + Send + 'static,
     ) -> io::Result<Self> {
-        let (mut command, showings) = script.command(context, launch, setup).await?;
-        let (stdout, their_stdout) = io::pipe()?;
-        let (stderr, their_stderr) = io::pipe()?;
+        let ScriptRank { mut command, showings, error_file } = script.prepare(context, launch, setup).await?;
+        let (stdout, their_stdout) = open_stream(OutputChannel::Stdout, &showings[0])?;
+        let (stderr, their_stderr) = open_stream(OutputChannel::Stderr, &showings[1])?;
         let output = OutputHandle::start(
             context,
             &launch.group,
@@ -140,13 +159,8 @@ impl Worker {
                 ),
             )
         };
-        Ok(Self::new(
-            context,
-            setup,
-            &command.stdout(their_stdout).stderr(their_stderr).spawn().map_err(named)?,
-            output,
-            None,
-        ))
+        let child = command.stdout(their_stdout).stderr(their_stderr).spawn().map_err(named)?;
+        Ok(Self { error_file, ..Self::new(context, RankKind::Script, setup, &child, output, None) })
     }
 
     fn spawn(
@@ -184,7 +198,7 @@ impl Worker {
             context,
             group,
             rank,
-            [stdout, stderr],
+            [stdout.into(), stderr.into()],
             [Showing::Driver, Showing::Driver],
             move || ended(WorkerEvent::OutputEnded),
         )?;
@@ -203,7 +217,8 @@ impl Worker {
             let exit_cause = watch(&watched, pid, greet(socket, identity, far, their_stdout), &tell).await;
             tell(WorkerEvent::Unresponsive(exit_cause));
         });
-        Ok((Self::new(context, setup, &child, output, Some(watch)), near))
+        let kind = if runs_python(context, launch) { RankKind::PythonWorker } else { RankKind::RustWorker };
+        Ok((Self::new(context, kind, setup, &child, output, Some(watch)), near))
     }
 
     pub fn forget_process(&mut self) {

@@ -9,28 +9,16 @@ use ractor::{Actor, ActorProcessingErr, ActorRef};
 use rankwise_core::ledger::{Decision, Ledger, Node};
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::{JobId, NodeId};
-use rankwise_proto::messages::head::{FromHead, Grant, NodeContact, NodeInfo, NodeRank, ToHead};
+use rankwise_proto::messages::head::{FromHead, Grant, Member, NodeContact, NodeInfo, ToHead};
 use rankwise_proto::messages::status::{Inspection, JobDetail};
 use rankwise_proto::resources::Health;
 use rankwise_transport::link::{Closed, Inbox, PendingRequests, Sender};
 use rankwise_transport::runtime::Task;
 use tokio::sync::oneshot;
 
+use super::admission::HeadMode;
 use super::job_events;
 use super::published::{Published, Publisher};
-use crate::os::role::own_interpreter;
-
-/// How long a status waits for each driver, which in turn waits for its nodes and ranks.
-const INSPECTION_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// What a head is for.
-#[derive(Clone)]
-pub enum HeadMode {
-    OneMachine,
-    /// With node 0's place in the job, which the others' must match.
-    Job(NodeRank),
-    Standing,
-}
 
 pub(super) struct NodeLinks {
     pub by_name: BTreeMap<String, Sender<FromHead>>,
@@ -78,6 +66,9 @@ pub(super) struct Head {
 pub(super) struct State {
     ledger: Ledger,
     peers: HashMap<NodeId, Peer>,
+    /// Under `rankwise run`, in the order in which they joined.
+    members: Vec<Member>,
+    has_placed_ranks: bool,
     liveness: Duration,
     deadline: Option<Task>,
 }
@@ -88,9 +79,16 @@ impl Actor for Head {
     type Arguments = Duration;
 
     async fn pre_start(&self, _: ActorRef<Message>, liveness: Duration) -> Result<State, ActorProcessingErr> {
-        let node_count = if let HeadMode::Job(in_job) = &self.head_mode { in_job.nnodes } else { 1 };
-        let ledger = Ledger::new(node_count, !matches!(self.head_mode, HeadMode::OneMachine));
-        Ok(State { ledger, peers: HashMap::new(), liveness, deadline: None })
+        let ledger =
+            Ledger::new(self.head_mode.awaited_nodes(), !matches!(self.head_mode, HeadMode::OneMachine));
+        Ok(State {
+            ledger,
+            peers: HashMap::new(),
+            members: Vec::new(),
+            has_placed_ranks: false,
+            liveness,
+            deadline: None,
+        })
     }
 
     async fn handle(
@@ -191,16 +189,9 @@ impl Head {
         let is_remote = peer.reached_at.is_some();
         match (message, &peer.role) {
             (ToHead::Join(mut info), PeerRole::Unknown) => {
-                if let Some(in_job) = info.in_job.as_mut().filter(|in_job| in_job.is_flexible) {
-                    let is_free = |rank: &usize| {
-                        state.nodes().all(|(.., other)| {
-                            other.in_job.as_ref().is_none_or(|taken| taken.node_rank != *rank)
-                        })
-                    };
-                    in_job.node_rank = (1..in_job.nnodes).find(is_free).unwrap_or(in_job.node_rank);
-                }
-                if let Some(refusal) = self.refusal(state, &info) {
-                    return sender.send(&FromHead::Refused(Box::new(refusal)));
+                let others: Vec<_> = state.nodes().map(|(.., other)| other).collect();
+                if let Err(refusal) = self.head_mode.admit(&mut info, &others, state.has_placed_ranks) {
+                    return sender.send(&FromHead::Refused(refusal));
                 }
                 info.name = state.unique_name(&info);
                 sender.send(&FromHead::Joined(id, info.name.clone()));
@@ -219,6 +210,11 @@ impl Head {
                     health: Health::default(),
                 });
                 state.ledger.note_health(id, health);
+                if let Some((share, node_rank)) = info.share.clone().zip(node_rank) {
+                    let member = Member { id, name: info.name.clone(), node_rank, share };
+                    state.tell_drivers(&FromHead::MemberJoined(member.clone()));
+                    state.members.push(member);
+                }
             }
             (ToHead::Health(health), PeerRole::Node(_)) => state.ledger.note_health(id, health),
             (ToHead::Leaving, PeerRole::Node(_)) => state.ledger.remove_node(id),
@@ -245,6 +241,7 @@ impl Head {
                         watch_both_ways(&node.sender, liveness);
                     }
                 }
+                state.members.iter().for_each(|member| sender.send(&FromHead::MemberJoined(member.clone())));
                 job_events::open(job, name.clone());
                 state.ledger.open(job, name);
                 state.peers.entry(id).and_modify(|peer| peer.role = PeerRole::Driver(job));
@@ -263,52 +260,6 @@ impl Head {
             }
             _ => sender.close(),
         }
-    }
-
-    fn refusal(&self, state: &State, info: &NodeInfo) -> Option<Report> {
-        let problem = match (&self.head_mode, &info.in_job) {
-            (HeadMode::Job(_), None) => {
-                "the head belongs to one job, and is no standing cluster; start one with `rankwise head`"
-                    .to_owned()
-            }
-            (HeadMode::Job(ours), Some(theirs)) if ours.run_id != theirs.run_id => {
-                let [ours, theirs] = [ours, theirs].map(|in_job| in_job.run_id.clone().unwrap_or_default());
-                format!(
-                    "its `--rdzv-id` is `{theirs}`, and node 0's is `{ours}`; give each job a port of its own"
-                )
-            }
-            (HeadMode::Job(ours), Some(theirs)) if !ours.program.is_same_build(&theirs.program) => {
-                let fix = match own_interpreter() {
-                    Some(_) => "install the same versions on every machine",
-                    None => "copy one executable to every machine",
-                };
-                format!("it runs {}, and node 0 runs {}; {fix}", theirs.program, ours.program)
-            }
-            (HeadMode::Job(ours), Some(theirs))
-                if ours.nnodes != theirs.nnodes || theirs.node_rank >= ours.nnodes =>
-            {
-                format!(
-                    "its number of nodes (RANKWISE_NNODES) is {}, and node 0's is {}",
-                    theirs.nnodes, ours.nnodes
-                )
-            }
-            (HeadMode::Job(_), Some(theirs)) => {
-                let has_that_rank = |other: &NodeInfo| {
-                    other.in_job.as_ref().is_some_and(|in_job| in_job.node_rank == theirs.node_rank)
-                };
-                let (_, _, other) = state.nodes().find(|(_, _, other)| has_that_rank(other))?;
-                format!(
-                    "node {} already has RANKWISE_NODE_RANK={}; give each machine its own",
-                    other.name, theirs.node_rank
-                )
-            }
-            (_, Some(_)) => {
-                "the head is a standing cluster's; run the program once, with only RANKWISE_HEAD set"
-                    .to_owned()
-            }
-            (_, None) => return None,
-        };
-        Some(Report::new(ErrorKind::Config, problem))
     }
 
     /// This machine's address, as other machines reach it. Their own connections are the best evidence.
@@ -330,6 +281,7 @@ impl Head {
             let (job, message) = match decision {
                 Decision::StillWaiting(job, why) => (job, FromHead::Waiting(why)),
                 Decision::Answer(job, request_id, answer) => {
+                    state.has_placed_ranks |= answer.as_ref().is_ok_and(|groups| !groups.is_empty());
                     let outward = self.outward_ip(state);
                     let grant = answer.map(|groups| {
                         let used: std::collections::BTreeSet<_> = groups
@@ -372,16 +324,20 @@ impl State {
             .filter_map(|peer| if let PeerRole::Driver(job) = peer.role { Some(job) } else { None })
     }
 
+    fn tell_drivers(&self, message: &FromHead) {
+        for driver in self.peers.values().filter(|peer| matches!(peer.role, PeerRole::Driver(_))) {
+            driver.sender.send(message);
+        }
+    }
+
     /// Asks every driver about its job, for the peer `asker`.
     fn inspect(&self, asker: NodeId, wanted: &Inspection, head: ActorRef<Message>) {
         let ask = |peer: &Peer| {
             let (PeerRole::Driver(job), sender) = (&peer.role, peer.sender.clone()) else { return None };
-            let (job, wanted) = (*job, wanted.clone());
+            let (job, limit, wanted) = (*job, wanted.timeout(), wanted.clone());
             let asked =
                 peer.inspections.ask(move |request_id| sender.send(&FromHead::Inspect(request_id, wanted)));
-            Some(async move {
-                (job, tokio::time::timeout(INSPECTION_TIMEOUT, asked).await.ok().and_then(Result::ok))
-            })
+            Some(async move { (job, tokio::time::timeout(limit, asked).await.ok().and_then(Result::ok)) })
         };
         let asked = futures::future::join_all(self.peers.values().filter_map(ask));
         tokio::spawn(async move {
@@ -420,10 +376,8 @@ impl State {
         match self.peers.remove(&id).map(|peer| peer.role) {
             Some(PeerRole::Node(_)) => {
                 self.ledger.remove_node(id);
-                let drivers = self.peers.values().filter(|peer| matches!(peer.role, PeerRole::Driver(_)));
-                for driver in drivers {
-                    driver.sender.send(&FromHead::NodeLost(id, closed.to_string()));
-                }
+                self.members.retain(|member| member.id != id);
+                self.tell_drivers(&FromHead::NodeLost(id, closed.to_string()));
             }
             Some(PeerRole::Driver(job)) => {
                 for node in self.ledger.close(job).iter().filter_map(|node| self.peers.get(node)) {

@@ -14,7 +14,8 @@ use rankwise_transport::runtime::spawn_supervised;
 use tokio::sync::{oneshot, watch};
 
 use super::accept::accept;
-use super::actor::{Head, HeadMode, Message};
+use super::actor::{Head, Message};
+use super::admission::HeadMode;
 use super::published::Published;
 use super::splices::Splices;
 

@@ -2,11 +2,12 @@
 
 mod accept;
 mod actor;
+mod admission;
 mod handle;
 mod job_events;
 mod published;
 mod splices;
 
-pub use self::actor::HeadMode;
+pub use self::admission::HeadMode;
 pub(crate) use self::handle::HeadHandle;
 pub use self::job_events::{KEPT_FAILED_JOBS, announce_failure};

@@ -1,5 +1,6 @@
 //! The signals that ask a process to end.
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::io;
 use std::task::Poll;
@@ -21,7 +22,14 @@ impl TerminationSignals {
 
     /// Those, and SIGQUIT, SIGUSR1 and SIGUSR2.
     pub fn listen() -> io::Result<Self> {
-        Self::listen_for(ENDING.into_iter().chain(OF_THE_PROGRAM))
+        Self::listen_also(&[])
+    }
+
+    /// Those six, and `others`.
+    pub fn listen_also(others: &[c_int]) -> io::Result<Self> {
+        let numbers: BTreeSet<c_int> =
+            ENDING.into_iter().chain(OF_THE_PROGRAM).chain(others.iter().copied()).collect();
+        Self::listen_for(numbers.into_iter())
     }
 
     fn listen_for(numbers: impl Iterator<Item = c_int>) -> io::Result<Self> {

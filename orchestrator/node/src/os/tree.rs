@@ -18,12 +18,37 @@ fn stat_field(pid: Pid, index: usize) -> Option<String> {
 }
 
 pub fn is_stopped(pid: Pid) -> bool {
-    matches!(stat_field(pid, 0).as_deref(), Some("T" | "t"))
+    // An agent pauses a rank for a moment to read its stack.
+    let is_own = |tracer: Pid| fs::exists(format!("/proc/self/task/{tracer}")).unwrap_or(false);
+    match stat_field(pid, 0).as_deref() {
+        Some("t") => tracer(pid).is_some_and(|tracer| !is_own(tracer)),
+        state => state == Some("T"),
+    }
 }
 
 /// As `ps` shows it.
 pub fn name(pid: Pid) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/comm")).ok()?).trim_end().to_owned())
+}
+
+fn status_field(pid: Pid, name: &str) -> Option<String> {
+    let status = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).ok()?).into_owned();
+    Some(status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?.trim().to_owned())
+}
+
+/// The debugger that is attached to it.
+pub fn tracer(pid: Pid) -> Option<Pid> {
+    parse_pid(&status_field(pid, "TracerPid")?)
+}
+
+pub fn ignores(pid: Pid, signal: i32) -> bool {
+    let ignored = status_field(pid, "SigIgn").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+    ignored.is_some_and(|mask| mask.unbounded_shr(signal.cast_unsigned().wrapping_sub(1)) & 1 == 1)
+}
+
+pub fn threads(pid: Pid) -> Vec<Pid> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten();
+    entries.filter_map(|entry| parse_pid(entry.ok()?.file_name().to_str()?)).collect()
 }
 
 /// In bytes.
@@ -72,18 +97,14 @@ impl ProcessTree {
     /// Signals `roots` and all their descendants.
     pub fn signal(&self, roots: Vec<Pid>, stop: StopSignal) {
         for pid in self.with_descendants(roots) {
-            signal(pid, stop);
+            signal(pid, if stop == StopSignal::Term { libc::SIGTERM } else { libc::SIGKILL });
         }
     }
 }
 
-/// A frozen process is thawed, so that it can act on SIGTERM.
-pub fn signal(pid: Pid, stop: StopSignal) {
-    let signals: &[Signal] = match stop {
-        StopSignal::Term => &[Signal::TERM, Signal::CONT],
-        StopSignal::Kill => &[Signal::KILL],
-    };
-    for &signal in signals {
+/// A frozen process is thawed, so that it can act on the signal.
+pub fn signal(pid: Pid, number: i32) {
+    for signal in Signal::from_named_raw(number).into_iter().chain([Signal::CONT]) {
         let _ = rustix::process::kill_process(pid, signal);
     }
 }
@@ -93,6 +114,8 @@ pub fn reap() -> (Vec<(Pid, WaitStatus)>, bool) {
     let mut ended = Vec::new();
     loop {
         match rustix::process::wait(WaitOptions::NOHANG) {
+            // It is paused for a look at its stack.
+            Ok(Some((_, status))) if status.stopped() => {}
             Ok(Some(child)) => ended.push(child),
             Ok(None) => return (ended, true),
             Err(Errno::INTR) => {}

@@ -6,6 +6,7 @@ mod capacity;
 mod inventory;
 pub mod mask;
 mod monitor;
+pub mod numa;
 mod nvidia;
 mod sensors;
 mod stand_in;

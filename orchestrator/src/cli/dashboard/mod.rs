@@ -18,10 +18,12 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use base64::Engine;
+use rankwise_core::stacks;
 use rankwise_node::os::signals::TerminationSignals;
 use rankwise_node::os::{env, folders, token};
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_proto::ids::JobId;
+use rankwise_proto::messages::stack::StackFilter;
 use rankwise_proto::messages::status::{ChosenRank, FailedJob, Inspection};
 use rankwise_transport::runtime::{CONTROL, Task};
 use rankwise_worker::timeline;
@@ -121,11 +123,26 @@ async fn status(
 ) -> Result<impl IntoResponse, (StatusCode, String)> {
     let chosen =
         job.zip(group).zip(rank).map(|((job, group), rank)| ChosenRank { job: JobId(job), group, rank });
-    let wanted = Inspection { watch: true, with_history: true, chosen };
+    let wanted = Inspection { watch: true, with_history: true, chosen, stacks: None };
     let (overview, silent) = dashboard.inspector.overview(&wanted).await.map_err(unreachable)?;
     dashboard.failed_jobs.note(&overview);
     let json::Status { nodes, jobs } = json::status(overview);
     Ok(Json(serde_json::json!({"now": timeline::now(), "silent": silent, "nodes": nodes, "jobs": jobs})))
+}
+
+/// It has a route of its own, since it may take seconds.
+async fn stack(
+    State(dashboard): State<Arc<Dashboard>>,
+    Query(Chosen { job, group, rank }): Query<Chosen>,
+) -> Result<impl IntoResponse, (StatusCode, String)> {
+    let wanted = Inspection {
+        stacks: Some(StackFilter { job: job.map(JobId), group, rank }),
+        ..Inspection::default()
+    };
+    let (overview, _) = dashboard.inspector.overview(&wanted).await.map_err(unreachable)?;
+    let groups = overview.jobs.into_iter().filter_map(|job| job.detail).flat_map(|detail| detail.stacks);
+    let lines: Vec<String> = groups.flat_map(|group| stacks::lines(&group.stacks)).collect();
+    Ok(Json(serde_json::json!({"time": timeline::now(), "lines": lines})))
 }
 
 /// It has a route of its own, since it answers when the head is gone.
@@ -180,6 +197,7 @@ async fn serve(Options { heads, listen }: Options) -> Result<i32, Error> {
     }
     let routes = routes
         .route("/status.json", get(status))
+        .route("/stack.json", get(stack))
         .route("/failed.json", get(failed))
         .route("/metrics", get(measures))
         .layer(axum::middleware::from_fn_with_state(dashboard.clone(), guard))

@@ -11,13 +11,14 @@ use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef, SpawnErr};
 use rankwise_core::group::{GroupEvent, GroupSettings, ProcessAction, Reach, StartId};
 use rankwise_proto::error::{ErrorKind, Report};
-use rankwise_proto::ids::ObjectId;
+use rankwise_proto::ids::{CallId, ObjectId};
 use rankwise_proto::messages::worker::StopMode;
 use rankwise_proto::resources::GroupSpec;
 use rankwise_transport::runtime::{BlockingThread, Task, spawn_supervised};
 
 use super::connect::routes_to;
 use super::group_launch::GroupLaunch;
+use super::hangs::Hang;
 use super::launch_specs::interpreter_for;
 use super::node_launch::{LaunchResult, NodeLaunch, OnLoss, RankLoss};
 use crate::driver::calls::SharedGroup;
@@ -51,7 +52,7 @@ pub(crate) enum Purpose {
     /// Starts or stops one replica, or with `None` the whole group.
     Processes(Option<usize>),
     Hooks(StartId),
-    Hang,
+    Hang(CallId),
     Resize,
 }
 
@@ -81,6 +82,9 @@ impl Actor for Supervisor {
                 }
                 if let GroupEvent::HooksRan { start, .. } = event {
                     tasks.remove(&Purpose::Hooks(start));
+                }
+                if let GroupEvent::Hung { call, .. } = event {
+                    tasks.remove(&Purpose::Hang(call));
                 }
                 self.group.handle(event);
             }
@@ -144,12 +148,20 @@ impl Supervisor {
             ProcessAction::RunHooks { start, objects } => {
                 tasks.insert(Purpose::Hooks(start), spawn(myself, self.run_hooks(start, &objects)));
             }
-            ProcessAction::TraceHang { call, cause } => {
-                let traced = trace_hang(self.services.clone(), launch, cause);
-                tasks.insert(
-                    Purpose::Hang,
-                    spawn(myself, traced.map(move |cause| Some(GroupEvent::Hung { call, cause }))),
-                );
+            ProcessAction::TraceHang { call, cause, ranks } => {
+                let Self { services, spec, group, .. } = self.clone();
+                let explained = async move {
+                    let hang = Hang {
+                        services: &services,
+                        group: &spec,
+                        launch: &launch,
+                        backlogs: group.backlogs(),
+                        ranks,
+                    };
+                    Some(GroupEvent::Hung { call, cause: hang.explain(cause).await })
+                };
+                // Reading stacks can take longer than `hang_timeout`, after which the call is reported again.
+                tasks.entry(Purpose::Hang(call)).or_insert_with(|| spawn(myself, explained));
             }
             ProcessAction::PauseCutting => {
                 tasks.insert(Purpose::Resize, spawn(myself, self.clone().pause_cutting()));
@@ -214,18 +226,6 @@ impl Supervisor {
             Some(GroupEvent::HooksRan { start, result: services.warn_while(running, words).await })
         }
     }
-}
-
-/// Blames the rank at the end of the chain of waits, if that is one of the same group's.
-async fn trace_hang(services: Arc<JobServices>, launch: Arc<GroupLaunch>, cause: Report) -> Report {
-    let traced = services.diagnosis.trace(cause.clone()).await;
-    launch
-        .with_last_output(if traced.group == cause.group {
-            traced
-        } else {
-            Report { notes: traced.notes, ..cause }
-        })
-        .await
 }
 
 /// One start of the processes of a replica, or of all.

@@ -141,7 +141,7 @@ impl GroupLaunch {
         self.launches.lock().port_holder = Some(holder.clone());
         let port = holder
             .request(Ask::Port, |answer| if let Answer::Port(port) = answer { Some(port) } else { None });
-        Ok(SocketAddr::new(holder.agent.contact.ip, port.await?))
+        Ok(SocketAddr::new(self.services.agents.latest_ip(&holder.agent.contact), port.await?))
     }
 
     /// Starts one node's processes, and from now on passes on what that node says of them.
@@ -206,7 +206,7 @@ impl GroupLaunch {
         let old: Vec<_> = launches.current.extract_if(.., |launch| launch.replica == replica).collect();
         launches.replaced.extend(old.iter().cloned());
         drop(launches);
-        let stopped = stop_all(old, mode, grace);
+        let stopped = stop_all(old, mode, grace, self.stop_timeout(grace));
         async move {
             let overdue = stopped.await.ok().filter(|_| mode == StopMode::Drain).unwrap_or_default();
             if let Some(warning) = overdue_warning(self.spec.name(), &overdue, grace) {
@@ -214,6 +214,13 @@ impl GroupLaunch {
             }
             self.launches.lock().replaced.retain(|launch| launch.replica != replica);
         }
+    }
+
+    /// A node that has fallen silent must be found lost first, or a process there would be blamed.
+    fn stop_timeout(&self, grace: Duration) -> Duration {
+        let liveness =
+            Some(self.services.settings.liveness_timeout).filter(|_| !self.services.is_one_machine);
+        grace.max(liveness.unwrap_or_default()) + KILL_TIMEOUT
     }
 
     /// Shortens a stop that is under way, and has the ranks take no further call.
@@ -234,7 +241,7 @@ impl GroupLaunch {
         let all =
             launches.current.iter().chain(&launches.replaced).chain(&launches.port_holder).cloned().collect();
         drop(launches);
-        let stopped = stop_all(all, mode, grace);
+        let stopped = stop_all(all, mode, grace, self.stop_timeout(grace));
         async move {
             let overdue = stopped.await;
             self.services.directories.reset(self.spec.name(), None);
@@ -248,10 +255,11 @@ fn stop_all(
     launches: Vec<Arc<NodeLaunch>>,
     mode: StopMode,
     grace: Duration,
+    limit: Duration,
 ) -> impl Future<Output = LaunchResult<Vec<usize>>> + Send {
     let asked: Vec<_> = launches.iter().map(|launch| launch.ask(Ask::Stop(mode, grace))).collect();
     async move {
-        let answers = join_all(asked.into_iter().map(|asked| timeout(grace + KILL_TIMEOUT, asked))).await;
+        let answers = join_all(asked.into_iter().map(|asked| timeout(limit, asked))).await;
         let mut overdue = BTreeSet::new();
         let mut survivor = None;
         for (launch, answer) in launches.iter().zip(answers) {

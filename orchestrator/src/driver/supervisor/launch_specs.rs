@@ -79,7 +79,13 @@ pub(super) fn launch_specs(
         let node = &launch.agent.contact;
         let neighbours = ranks_by_node.get(&node.id).copied().unwrap_or(1);
         let threads = environment::thread_count(group, &node.inventory, neighbours);
-        specs.push(LaunchSpec { group: identity.clone(), ranks, threads, python: python.map(str::to_owned) });
+        specs.push(LaunchSpec {
+            group: identity.clone(),
+            ranks,
+            threads,
+            python: python.map(str::to_owned),
+            script: None,
+        });
     }
     specs
 }

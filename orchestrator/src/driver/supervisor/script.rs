@@ -1,87 +1,95 @@
-//! Supervises a group whose ranks are any program, for `rankwise run`: to their end, or to the first cause of failure.
+//! Supervises a group whose ranks are any program, for `rankwise run`: gathers its nodes, and starts it again and again.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures::future::try_join_all;
-use rankwise_core::group::{RestartPolicy, overdue_warning};
+use futures::future::OptionFuture;
+use rankwise_core::group::overdue_warning;
+use rankwise_core::rendezvous::{Gathering, Rendezvous};
+use rankwise_node::local::{LocalNode, job_node};
 use rankwise_node::os::signals::TerminationSignals;
-use rankwise_proto::error::{Error, Report, list_of};
-use rankwise_proto::exit_cause::{ExitCause, signal_name};
-use rankwise_proto::mesh::Axis;
-use rankwise_proto::messages::agent::RankSetup;
+use rankwise_proto::error::{Error, ErrorKind, Report};
+use rankwise_proto::exit_cause::signal_name;
+use rankwise_proto::ids::NodeId;
+use rankwise_proto::messages::agent::Ask;
+use rankwise_proto::messages::head::Member;
 use rankwise_proto::messages::worker::StopMode;
 use rankwise_proto::resources::{GroupSpec, Restart};
-use tokio::sync::mpsc;
+use tokio::sync::watch;
 
 use super::actor::CurrentLaunch;
 use super::group_launch::GroupLaunch;
-use super::node_launch::{LaunchResult, OnLoss, RankLoss};
+use super::node_launch::LaunchResult;
+use super::script_attempt::{Attempt, ErrorFile, Outcome};
+use super::script_setup::ScriptSettings;
 use crate::driver::services::JobServices;
 
-/// What PyTorch's backends print on a rank whose peer has gone.
-const PEER_GONE: [&str; 7] = [
-    "Connection closed by peer",
-    "Connection reset by peer",
-    "Broken pipe",
-    "remote process exited",
-    "ncclRemoteError",
-    "DistNetworkError",
-    "Connection was likely closed",
-];
-/// That peer may still be on its way out. It gets this long.
-const WAIT_FOR_CAUSE: Duration = Duration::from_secs(5);
+/// A wait for nodes is first mentioned after this, and again at growing intervals.
+const FIRST_NOTICE: Duration = Duration::from_secs(1);
 
-fn lost_a_peer(report: &Report) -> bool {
-    report.output.iter().any(|line| PEER_GONE.iter().any(|text| line.contains(text)))
-}
-
-/// How a script's job ended, if not by a failure.
+/// How a script's job ended.
 pub(crate) enum ScriptEnd {
     Finished,
     /// By the signal with this number.
     Interrupted(i32),
+    Failed(Error, Option<ErrorFile>),
 }
 
-/// Whether a script has ended as one does that takes no notice of SIGTERM or SIGINT, or passes it on as its status.
-fn was_asked_for(exit_cause: ExitCause) -> bool {
-    let is_by =
-        |signal| exit_cause == ExitCause::Signalled(signal) || exit_cause == ExitCause::Exited(128 + signal);
-    is_by(libc::SIGTERM) || is_by(libc::SIGINT)
+/// The nodes that have joined, and can be used.
+struct Members {
+    services: Arc<JobServices>,
+    joined: watch::Receiver<Vec<Member>>,
+    /// The head may not know yet that they are leaving, or that this process cannot reach them.
+    lost: HashSet<NodeId>,
 }
 
-/// Waits until all of `running` ranks have succeeded, or for the first failure that does not follow from another.
-async fn first_cause(
-    losses: &mut mpsc::UnboundedReceiver<RankLoss>,
-    running: usize,
-) -> LaunchResult<ScriptEnd> {
-    let mut follower: Option<(Report, Instant)> = None;
-    for _ in 0..running {
-        let loss = match &follower {
-            Some((_, end)) => tokio::time::timeout_at((*end).into(), losses.recv()).await.ok().flatten(),
-            None => losses.recv().await,
-        };
-        let Some(RankLoss { cause, exit_cause, signal, .. }) = loss else { break };
-        if let Some(number) = signal {
-            return Ok(ScriptEnd::Interrupted(number));
-        }
-        if exit_cause == Some(ExitCause::Exited(0)) {
-            continue;
-        }
-        if !lost_a_peer(&cause) {
-            return Err(Box::new(cause));
-        }
-        follower.get_or_insert((cause, Instant::now() + WAIT_FOR_CAUSE));
+impl Members {
+    fn now(&mut self) -> Vec<Member> {
+        self.lost.extend(self.services.agents.unreachable());
+        self.joined
+            .borrow_and_update()
+            .iter()
+            .filter(|member| !self.lost.contains(&member.id))
+            .cloned()
+            .collect()
     }
-    follower.map_or(Ok(ScriptEnd::Finished), |(cause, _)| Err(Box::new(cause)))
+
+    async fn changed(&mut self) {
+        if self.joined.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// The job runs on through the last call, so that nodes which come together cost one restart.
+    async fn newcomer(&mut self, rendezvous: &Rendezvous) -> String {
+        let mut first_seen = None;
+        loop {
+            let members = self.now();
+            let Some(member) = rendezvous.newcomer(&members) else {
+                first_seen = None;
+                self.changed().await;
+                continue;
+            };
+            let end = *first_seen.get_or_insert_with(Instant::now) + rendezvous.last_call(&members);
+            if tokio::time::timeout_at(end.into(), self.changed()).await.is_err() {
+                return member.name.clone();
+            }
+        }
+    }
 }
 
 pub(crate) struct ScriptRunner {
     spec: Arc<GroupSpec>,
     services: Arc<JobServices>,
     current: CurrentLaunch,
+    settings: ScriptSettings,
+    rendezvous: Rendezvous,
+    members: Members,
+    /// Those that the group has its places on.
+    nodes: Vec<Member>,
+    starts: usize,
 }
 
 impl ScriptRunner {
@@ -89,95 +97,172 @@ impl ScriptRunner {
         spec: &GroupSpec,
         services: Arc<JobServices>,
         current: CurrentLaunch,
+        settings: ScriptSettings,
     ) -> Self {
-        // Ranks never move, since each node has a command line of its own.
-        let spec = Arc::new(GroupSpec { restart: Restart::Group, max_restarts: 0, ..spec.clone() });
-        Self { spec, services, current }
-    }
-
-    /// Runs each node's script on the group's ranks. `prepare` has the last word on a rank's environment, and gets the
-    /// restart count. Call it on the control runtime.
-    pub async fn run(
-        &self,
-        max_restarts: usize,
-        signals: &mut TerminationSignals,
-        prepare: impl Fn(&mut RankSetup, usize),
-    ) -> Result<ScriptEnd, Error> {
-        let mut policy = RestartPolicy::new(max_restarts);
-        let mut pause = Duration::ZERO;
-        loop {
-            let launch = GroupLaunch::new(self.spec.clone(), self.services.clone(), None);
-            *self.current.lock() = Some(launch.clone());
-            let (report, mut losses) = mpsc::unbounded_channel();
-            let on_loss: OnLoss = Arc::new(move |loss| _ = report.send(loss));
-            let mut end = tokio::select! {
-                ended = self.attempt(&launch, (on_loss, &mut losses), pause, &mut policy, &prepare) => ended,
-                number = signals.next() => Ok(ScriptEnd::Interrupted(number)),
-            };
-            self.stop(&launch, signals, &mut end).await.map_err(|survivor| *survivor)?;
-            let cause = match end {
-                Ok(end) => {
-                    self.warn_of_crashes(losses);
-                    return Ok(end);
-                }
-                Err(cause) => *cause,
-            };
-            self.services.note_failure(&cause);
-            let has_all_nodes = self.services.agents.unreachable().is_empty();
-            let Some(next_pause) = policy.lost(Instant::now()).filter(|_| has_all_nodes) else {
-                return Err(cause.into());
-            };
-            let note = format!("the group is being restarted ({} of {max_restarts} restarts)", policy.used());
-            self.services.console.warn(cause.note(note));
-            pause = next_pause;
+        Self {
+            // Ranks never move by themselves, since each node has a command line of its own.
+            spec: Arc::new(GroupSpec { restart: Restart::Group, max_restarts: 0, ..spec.clone() }),
+            members: Members {
+                services: services.clone(),
+                joined: services.head.members(),
+                lost: HashSet::new(),
+            },
+            services,
+            current,
+            rendezvous: Rendezvous::new(settings.rendezvous),
+            settings,
+            nodes: Vec::new(),
+            starts: 0,
         }
     }
 
-    async fn attempt(
-        &self,
-        launch: &GroupLaunch,
-        (on_loss, losses): (OnLoss, &mut mpsc::UnboundedReceiver<RankLoss>),
-        pause: Duration,
-        policy: &mut RestartPolicy,
-        prepare: &impl Fn(&mut RankSetup, usize),
-    ) -> LaunchResult<ScriptEnd> {
+    /// Runs each node's script. Call it on the control runtime.
+    pub async fn run(mut self, signals: &mut TerminationSignals) -> ScriptEnd {
+        let (mut pause, mut last_failure) = (Duration::ZERO, None::<(Box<Report>, Option<ErrorFile>)>);
+        loop {
+            let gathered = tokio::select! {
+                gathered = self.gather(pause) => gathered,
+                number = signals.next() => return ScriptEnd::Interrupted(number),
+            };
+            let outcome = match (gathered, last_failure.take()) {
+                (Ok(nodes), _) => self.run_on(nodes, signals).await,
+                (Err(late), Some((cause, error_file))) => {
+                    return ScriptEnd::Failed(cause.note(late.message).into(), error_file);
+                }
+                (Err(late), None) => Err(late),
+            };
+            let (cause, error_file) = match outcome {
+                Err(fatal) => return ScriptEnd::Failed((*fatal).into(), None),
+                Ok(Outcome::Finished) => return ScriptEnd::Finished,
+                Ok(Outcome::Interrupted(number)) => return ScriptEnd::Interrupted(number),
+                Ok(Outcome::NodeJoined(_)) => {
+                    pause = Duration::ZERO;
+                    continue;
+                }
+                Ok(Outcome::NodeLeft(_, cause)) => (cause, None),
+                Ok(Outcome::Failed(cause, error_file)) => (cause, error_file),
+            };
+            self.services.note_failure(&cause);
+            let used_before = self.rendezvous.restarts();
+            let Some(next_pause) = self.rendezvous.on_failure(Instant::now(), &self.members.now()) else {
+                return ScriptEnd::Failed((*cause).into(), error_file);
+            };
+            let (used, budget) = (self.rendezvous.restarts(), self.settings.rendezvous.max_restarts);
+            let count =
+                if used > used_before { format!(" ({used} of {budget} restarts)") } else { String::new() };
+            self.services.console.warn(cause.clone().note(format!("the group is being restarted{count}")));
+            (pause, last_failure) = (next_pause, Some((cause, error_file)));
+        }
+    }
+
+    /// Waits for enough nodes.
+    async fn gather(&mut self, pause: Duration) -> LaunchResult<Vec<Member>> {
         if !pause.is_zero() {
             tokio::time::sleep(pause).await;
         }
-        let ranks: Vec<usize> = (0..self.spec.demand.world_size()).collect();
-        let nodes =
-            launch.find_nodes(&ranks, Axis { index: 0, size: 1, stride: ranks.len() }, policy.used()).await?;
-        let mut specs = launch.specs_for(&nodes, ranks.len()).await?;
-        for setup in specs.iter_mut().flat_map(|spec| &mut spec.ranks) {
-            prepare(setup, policy.used());
+        let (began, mut next_notice) = (Instant::now(), FIRST_NOTICE);
+        loop {
+            let (awaited, end) = match self.rendezvous.gather(Instant::now(), &self.members.now()) {
+                Gathering::Start(nodes) => return Ok(nodes),
+                Gathering::Wait(awaited, end) => (awaited, end),
+                Gathering::GiveUp(why) => return Err(Box::new(Report::new(ErrorKind::Placement, why))),
+            };
+            if began.elapsed() >= next_notice {
+                next_notice *= 3;
+                self.services.console.say(format!("waiting for {awaited}"));
+            }
+            tokio::select! {
+                _ = tokio::time::timeout_at(end.min(began + next_notice).into(), self.members.changed()) => {}
+                Some(failure) = OptionFuture::from(job_node().map(LocalNode::failure)) => return Err(Box::new(failure.into())),
+            }
         }
-        let starts =
-            nodes.iter().zip(specs).map(|(node, spec)| launch.start_processes(node, spec, on_loss.clone()));
-        try_join_all(starts.collect::<Vec<_>>()).await?;
-        policy.serving(Instant::now());
-        first_cause(losses, ranks.len()).await
     }
 
-    /// Names the ranks that did not get through the stop in order. They may have been saving.
-    fn warn_of_crashes(&self, mut losses: mpsc::UnboundedReceiver<RankLoss>) {
-        let crashes = std::iter::from_fn(|| losses.try_recv().ok());
-        let mut crashes = crashes.filter(|loss| loss.is_crash && !loss.exit_cause.is_some_and(was_asked_for));
-        let Some(RankLoss { mut cause, .. }) = crashes.next() else { return };
-        cause.notes.push("the job was being stopped, and this rank may not have finished saving".to_owned());
-        let others: BTreeSet<usize> = crashes.filter_map(|loss| loss.cause.rank).collect();
-        if !others.is_empty() {
-            cause.notes.push(format!("{} failed then too", list_of("rank", others)));
+    /// Gives the group its places on `nodes`, unless it has them.
+    async fn place(&mut self, nodes: Vec<Member>) -> Result<(), Error> {
+        if nodes == self.nodes {
+            return Ok(());
         }
-        self.services.console.warn(cause);
+        let groups = self.settings.request.iter().flat_map(|request| &request.groups);
+        groups.for_each(|group| self.services.release(&group.name));
+        self.nodes.clear();
+        if self.starts > 0 {
+            let names: Vec<&str> = nodes.iter().take(8).map(|node| &*node.name).collect();
+            let rest = if nodes.len() > names.len() { ", …" } else { "" };
+            self.services.console.say(format!(
+                "the job goes on with {} of its nodes: {}{rest}",
+                nodes.len(),
+                names.join(", ")
+            ));
+        }
+        self.services.reserve(self.settings.want(self.spec.name(), &nodes)).await?;
+        self.nodes = nodes;
+        Ok(())
+    }
+
+    /// One start, until its processes are gone. An error is one that no restart mends.
+    async fn run_on(
+        &mut self,
+        nodes: Vec<Member>,
+        signals: &mut TerminationSignals,
+    ) -> LaunchResult<Outcome> {
+        let placed = tokio::select! {
+            placed = self.place(nodes) => placed,
+            number = signals.next() => return Ok(Outcome::Interrupted(number)),
+        };
+        if let Err(failure) = placed {
+            let cause = Box::new(Report::from(failure));
+            return if self.rendezvous.has_lost_node(&self.members.now()) {
+                Ok(Outcome::Failed(cause, None))
+            } else {
+                Err(cause)
+            };
+        }
+        let (services, spec) = (self.services.clone(), self.spec.clone());
+        let mut attempt = Attempt::new(&services, &spec);
+        *self.current.lock() = Some(attempt.launch.clone());
+        let running = async {
+            let adapt = |specs: &mut _| self.settings.adapt(specs, &self.nodes, self.rendezvous.restarts());
+            match attempt.start(self.starts, adapt).await {
+                Ok(()) => {
+                    attempt.watch(self.settings.hang_timeout, self.members.newcomer(&self.rendezvous)).await
+                }
+                Err(cause) => Outcome::Failed(cause, None),
+            }
+        };
+        let mut outcome = tokio::select! {
+            outcome = running => outcome,
+            number = signals.next() => Outcome::Interrupted(number),
+        };
+        self.starts += 1;
+        match &outcome {
+            Outcome::NodeLeft(number, _) if !self.rendezvous.can_outlive_node(&self.members.now()) => {
+                outcome = Outcome::Interrupted(*number)
+            }
+            Outcome::NodeJoined(name) => {
+                services.console.say(format!("node {name} has joined, so the group is being restarted"))
+            }
+            _ => {}
+        }
+        let outcome = self.stop(&attempt.launch, signals, outcome).await?;
+        match outcome {
+            Outcome::Interrupted(number) => attempt.warn_of_crashes(number),
+            Outcome::Finished => attempt.warn_of_crashes(libc::SIGTERM),
+            _ => {}
+        }
+        Ok(outcome)
     }
 
     /// A signal meanwhile becomes the job's end, and a second Ctrl-C skips the grace.
     async fn stop(
-        &self,
+        &mut self,
         launch: &Arc<GroupLaunch>,
         signals: &mut TerminationSignals,
-        end: &mut LaunchResult<ScriptEnd>,
-    ) -> LaunchResult<()> {
+        outcome: Outcome,
+    ) -> LaunchResult<Outcome> {
+        if let Outcome::Interrupted(number) | Outcome::NodeLeft(number, _) = outcome {
+            launch.node_launches().iter().for_each(|node| drop(node.ask(Ask::StopFor(number))));
+        }
         let mut grace = self.services.settings.shutdown_grace;
         let mut stopped = pin!(launch.clone().stop(StopMode::Abandon, grace));
         let mut signal = None;
@@ -192,21 +277,24 @@ impl ScriptRunner {
             }
         };
         // A scheduler's signal may end a rank just before it reaches that rank's node.
-        let of_node = || self.services.agents.all().iter().find_map(|agent| agent.signal());
-        match (&*end, signal) {
-            (Ok(ScriptEnd::Finished), Some(number)) => *end = Ok(ScriptEnd::Interrupted(number)),
-            (Err(cause), _) if let Some(number) = signal.or_else(of_node) => {
+        let of_node = launch.node_launches().iter().find_map(|node| node.agent.signal());
+        let of_node = of_node.filter(|_| !self.rendezvous.can_outlive_node(&self.members.now()));
+        let outcome = match (outcome, signal) {
+            (Outcome::Failed(cause, _), _) if let Some(number) = signal.or(of_node) => {
                 // A script that simply ends at SIGTERM has not failed.
                 if number != libc::SIGTERM || !cause.message.contains(&signal_name(number)) {
                     self.services.console.warn(cause);
                 }
-                *end = Ok(ScriptEnd::Interrupted(number));
+                Outcome::Interrupted(number)
             }
-            _ => {}
-        }
+            (Outcome::Finished | Outcome::NodeLeft(..) | Outcome::NodeJoined(_), Some(number)) => {
+                Outcome::Interrupted(number)
+            }
+            (outcome, _) => outcome,
+        };
         if let Some(warning) = overdue_warning(self.spec.name(), &overdue, grace) {
             self.services.console.warn(warning);
         }
-        Ok(())
+        Ok(outcome)
     }
 }

@@ -357,7 +357,7 @@ impl Driver {
                     call_amid_hooks(&mut world.cx, &world.scenario);
                     self.hooks.run(&mut world.cx, *start, objects.clone())
                 }
-                ProcessAction::TraceHang { call, cause } => {
+                ProcessAction::TraceHang { call, cause, .. } => {
                     self.hangs.trace(world, &self.connections, *call, cause.clone())
                 }
                 ProcessAction::ResizeEnded(result) => {

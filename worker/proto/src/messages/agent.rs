@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::stack::Stack;
 use super::worker::{FromWorker, GroupIdentity, RankPosition, StopMode, ToWorker};
 use crate::env_names::Variables;
 use crate::error::RankLocation;
@@ -75,6 +76,16 @@ pub struct LaunchSpec {
     pub threads: u64,
     /// The interpreter that its ranks run, unless they run what the driver does.
     pub python: Option<String>,
+    /// Under `rankwise run`, what names the folders of its ranks.
+    pub script: Option<ScriptFolders>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ScriptFolders {
+    /// The node's [`Member::node_rank`](super::head::Member::node_rank).
+    pub node_rank: usize,
+    /// How many of `--max-restarts` are used.
+    pub attempt: usize,
 }
 
 /// What /proc says of a rank's process.
@@ -85,6 +96,8 @@ pub struct Vitals {
     pub memory: u64,
     pub is_frozen: bool,
     pub is_script: bool,
+    /// How long ago it last printed, or else started.
+    pub silence: Duration,
 }
 
 /// What a test can do to a rank.
@@ -102,7 +115,13 @@ pub enum Ask {
     Start(Box<LaunchSpec>),
     LastOutput(usize),
     Vitals,
+    /// Of these ranks.
+    Stacks(Vec<usize>),
+    /// What a script's rank has written to its `TORCHELASTIC_ERROR_FILE`.
+    ErrorFile(usize),
     Inject(usize, Fault),
+    /// The stop that follows is for this signal, which scripts may be passed.
+    StopFor(i32),
     /// Answered when the processes and all their descendants are gone.
     Stop(StopMode, Duration),
     /// Answered when the node has shown its scripts' output, or has given up on its reader.
@@ -121,11 +140,14 @@ pub enum Answer {
     },
     /// Of the ranks that have a process.
     Vitals(BTreeMap<usize, Vitals>),
-    Injected,
+    /// Of the ranks that have a process.
+    Stacks(BTreeMap<usize, Vec<Stack>>),
+    Done,
     /// With the ranks that had to be signalled.
     Stopped(Vec<usize>),
     OutputFlushed,
-    Lock(String),
+    /// A file's text.
+    File(String),
     Refused(String),
     /// The rank that could not be started, and why.
     NotStarted(usize, String),

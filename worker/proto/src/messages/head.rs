@@ -41,6 +41,7 @@ pub enum Opening {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NodeRank {
     pub node_rank: usize,
+    /// The most, if the job is elastic.
     pub nnodes: usize,
     pub program: Program,
     /// Whether the head is to give it any free node rank in place of `node_rank`.
@@ -49,11 +50,32 @@ pub struct NodeRank {
     pub run_id: Option<String>,
 }
 
+/// What one node's `rankwise run` adds to the job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    /// Absent if a config decides.
+    pub processes: Option<usize>,
+    pub role: String,
+    /// Its `--local-addr`.
+    pub address: Option<String>,
+}
+
+/// A node that has joined a job of `rankwise run`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub id: NodeId,
+    pub name: String,
+    /// Its `--node-rank`, or else the lowest that was free when it joined. The head's own node has 0.
+    pub node_rank: usize,
+    pub share: Share,
+}
+
 /// How a node introduces itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NodeInfo {
     pub name: String,
     pub in_job: Option<NodeRank>,
+    pub share: Option<Share>,
     pub inventory: Inventory,
     pub local: LocalName,
     pub port: Option<u16>,
@@ -77,6 +99,11 @@ pub struct NodeContact {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Want {
     Groups(PlacementRequest),
+    /// So many ranks on each of these nodes, in this order, in place of those that the group had. It reserves nothing.
+    Nodes {
+        group: String,
+        nodes: Vec<(NodeId, usize)>,
+    },
     /// New placements for a group's ranks on nodes that are gone, or that the driver cannot reach.
     Move {
         group: String,
@@ -145,6 +172,8 @@ pub enum FromHead {
     Refused(Box<Report>),
     Waiting(String),
     Decided(RequestId, Result<Grant, Box<Report>>),
+    /// To a driver, also for each that joined before it.
+    MemberJoined(Member),
     NodeLost(NodeId, String),
     Confirmed(RequestId),
     /// Answers [`ToHead::Publish`], with false if another job has the name.

@@ -12,6 +12,7 @@ pub mod metric;
 pub mod peer;
 pub mod relay;
 pub mod span;
+pub mod stack;
 pub mod status;
 pub mod tally;
 pub mod worker;

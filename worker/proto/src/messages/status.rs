@@ -1,11 +1,13 @@
 //! What a head and its drivers tell of their nodes, jobs and ranks.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::metric::MetricView;
 use super::span::Span;
+use super::stack::{GroupStacks, StackFilter};
 use crate::ids::JobId;
 use crate::resources::{Device, Labels, Usage};
 
@@ -17,6 +19,17 @@ pub struct Inspection {
     /// Whether metrics come with their history, and with the latest value of no rank but the chosen one.
     pub with_history: bool,
     pub chosen: Option<ChosenRank>,
+    pub stacks: Option<StackFilter>,
+}
+
+/// How long a driver waits for a node to read stacks. It may first have to load a large program's symbols.
+pub const STACKS_TIMEOUT: Duration = Duration::from_secs(20);
+
+impl Inspection {
+    /// How long a head waits for each driver, which in turn waits for its nodes and ranks.
+    pub fn timeout(&self) -> Duration {
+        Duration::from_secs(3) + self.stacks.as_ref().map_or(Duration::ZERO, |_| STACKS_TIMEOUT)
+    }
 }
 
 /// The rank whose details are open. It comes with its latest output.
@@ -46,6 +59,8 @@ pub struct JobDetail {
     /// The names that other programs can attach to.
     pub published: Vec<String>,
     pub metrics: Vec<MetricView>,
+    /// Those that were asked for.
+    pub stacks: Vec<GroupStacks>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -12,7 +12,8 @@ use rankwise_proto::encoding::{decode_message, encode_message};
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::exit_cause::ExitCause;
 use rankwise_proto::messages::{
-    agent, call, collective, directory, gateway, head, link, logs, peer, relay, span, status, tally, worker,
+    agent, call, collective, directory, gateway, head, link, logs, peer, relay, span, stack, status, tally,
+    worker,
 };
 use rankwise_proto::program::EntryPoint;
 use rankwise_proto::resources::{Device, Hardware, Ranks, Strategy};
@@ -90,6 +91,7 @@ const TYPES: &[fn(&mut Tracer) -> Vec<String>] = &[
     samples::<Ranks>,
     samples::<Strategy>,
     samples::<span::SpanKind>,
+    samples::<stack::Stack>,
     samples::<status::RankState>,
     samples::<link::Content>,
     samples::<link::Packet>,

@@ -3,7 +3,7 @@
 import { element, keyed, withAttributes } from "./dom.js";
 import { plots } from "./plots.js";
 import { timeline } from "./timeline.js";
-import { clock, count, duration, figure, plain, size, waitingFor } from "./words.js";
+import { clock, count, duration, figure, isSuspect, plain, size, waitingFor } from "./words.js";
 
 const STATES = ["idle", "running", "waiting", "straggling", "unresponsive", "starting", "stopped"];
 
@@ -24,7 +24,13 @@ function output(lines) {
   return element("pre", "output", element("div", "", lines.map((line, at) => keyed(first + at, element("div", "", plain(line))))));
 }
 
-function details(rank, metrics) {
+function stackOf(job, rank, stack) {
+  if (stack?.job !== job.id || stack.group !== rank.group || stack.rank !== rank.rank) return false;
+  const heading = element("h3", "", `Stack of rank ${rank.rank} at ${clock(stack.time)}, innermost first`);
+  return keyed("stack", element("div", "stack", heading, element("pre", "", stack.lines.join("\n") || "Its driver does not answer.")));
+}
+
+function details(rank, metrics, stack) {
   const { function: running, collective, call } = rank;
   const waits = [collective, call].filter(Boolean).map((wait) => `${waitingFor(wait, ` of ${wait.group}`)}, for ${duration(wait.seconds)}`);
   const facts = [
@@ -40,10 +46,10 @@ function details(rank, metrics) {
   const list = (pairs) => element("dl", "", pairs.filter(([, value]) => value).map(([name, value]) => keyed(name, element("div", "", element("dt", "", name), element("dd", "", value)))));
   const heading = element("h4", "", `Rank ${rank.rank} of ${rank.group} `, element("span", `chip ${rank.state}`, rank.state));
   const close = withAttributes(element("button", "action", "Close"), { "data-close": "", tabindex: -1 });
-  return element("div", "details", close, heading, list(facts), own.length > 0 && list(own), element("h3", "", "Latest output"), output(rank.output));
+  return element("div", "details", close, heading, list(facts), own.length > 0 && list(own), stack, element("h3", "", "Latest output"), output(rank.output));
 }
 
-function grid(job, group, ranks, chosen) {
+function grid(job, group, ranks, chosen, stack) {
   const open = chosen?.job === job.id && chosen.group === group && ranks.find((rank) => rank.rank === chosen.rank);
   const cell = (rank) => {
     const restarts = rank.restarts > 0 && element("sup", "restarts", `↻${rank.restarts}`);
@@ -51,7 +57,8 @@ function grid(job, group, ranks, chosen) {
     const attributes = { title: label, "aria-label": label, "aria-expanded": rank === open, "data-rank": JSON.stringify({ job: job.id, group, rank: rank.rank }) };
     return keyed(rank.rank, withAttributes(element("button", `cell ${rank.state}`, String(rank.rank), restarts), attributes));
   };
-  return keyed(`group ${group}`, element("div", "ranks", element("h3", "", group), element("div", "grid", ranks.map(cell)), open && details(open, job.metrics)));
+  const below = open ? details(open, job.metrics, stackOf(job, open, stack)) : ranks.filter(isSuspect).map((rank) => stackOf(job, rank, stack));
+  return keyed(`group ${group}`, element("div", "ranks", element("h3", "", group), element("div", "grid", ranks.map(cell)), below));
 }
 
 function failureList(failures) {
@@ -59,7 +66,7 @@ function failureList(failures) {
   return failures.length > 0 && element("div", "failures", element("h3", "", "Failures, latest first"), failures.toReversed().map(entry));
 }
 
-export function jobCard(job, now, chosen) {
+export function jobCard(job, now, chosen, stack) {
   const holdings = job.groups.map(({ name, ranks }) => `${name} (${count(ranks, "rank")})`).join(", ");
   const silence = `Its driver does not answer. It may be suspended, as by Ctrl-Z or a debugger.${holdings && ` It still holds ${holdings}.`}`;
   const card = element(
@@ -69,7 +76,7 @@ export function jobCard(job, now, chosen) {
     job.unresponsive && element("p", "notice unresponsive", silence),
     job.waiting.map((why) => element("p", "alert waiting", `Waiting for ${why}`)),
     job.published.length > 0 && element("p", "faint", `Published: ${job.published.join(", ")}`),
-    [...Map.groupBy(job.ranks, (rank) => rank.group)].map(([group, ranks]) => grid(job, group, ranks, chosen)),
+    [...Map.groupBy(job.ranks, (rank) => rank.group)].map(([group, ranks]) => grid(job, group, ranks, chosen, stack)),
     job.ranks.length > 0 && element("p", "legend", STATES.map((state) => element("span", `chip ${state}`, state))),
     plots(job),
     timeline(job, now),

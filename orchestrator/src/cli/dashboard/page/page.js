@@ -4,9 +4,10 @@ import { alertList, findAlerts } from "./alerts.js";
 import { updateChildren } from "./dom.js";
 import { failedCard, jobCard, noJob } from "./jobs.js";
 import { machines } from "./nodes.js";
-import { clock, plain } from "./words.js";
+import { clock, isSuspect, plain } from "./words.js";
 
 const ASK_EVERY_MS = 1000;
+const FIRST_STACK_PAUSE_MS = 4000;
 const STALE_AFTER_MS = 4500;
 const GIVE_UP_AFTER_MS = 15000;
 // Requests overlap, so that one slow driver does not hold up the rest. A browser has six connections to a server.
@@ -21,6 +22,8 @@ const state = {
   error: null,
   // The rank whose details are open.
   chosen: null,
+  // The latest look at one rank's stack: whose it is, its time and its lines.
+  stack: null,
   dismissed: new Set(JSON.parse(localStorage.getItem("dismissed") ?? "[]")),
 };
 
@@ -28,11 +31,12 @@ const state = {
 const requests = new Map();
 let [lastSent, lastAnswered] = [0, 0];
 let alerts = [];
+let stackRequest = { isUnderWay: false, rank: null, next: 0, pause: 0 };
 
-async function get(path, query) {
+async function get(path, query, patience = GIVE_UP_AFTER_MS) {
   // From the origin, since fetch refuses an address that has a password in it.
   const address = new URL(`${path}?${new URLSearchParams(query ?? {})}`, location.origin + location.pathname);
-  const response = await fetch(address, { signal: AbortSignal.timeout(GIVE_UP_AFTER_MS) }).catch(() => {
+  const response = await fetch(address, { signal: AbortSignal.timeout(patience) }).catch(() => {
     throw new Error("the dashboard's server does not answer");
   });
   if (!response.ok) throw new Error(plain(await response.text()));
@@ -61,7 +65,7 @@ function draw() {
   alerts = findAlerts({ now, jobs, nodes }, failed);
   const parts = [
     alertList(alerts),
-    ...jobs.map((job) => jobCard(job, now, state.chosen)),
+    ...jobs.map((job) => jobCard(job, now, state.chosen, state.stack)),
     ...failed.map(failedCard),
     state.status && state.error === null && jobs.length === 0 && noJob(),
     nodes.length > 0 && machines(nodes),
@@ -75,6 +79,26 @@ async function getFailedJobs() {
   const had = state.failed;
   const { ids, jobs } = await get("failed.json", { known: [...had.map(({ id }) => id), ...state.dismissed] });
   return ids.map((id) => [...jobs, ...had].find((job) => job.id === id)).filter(Boolean);
+}
+
+// The chosen rank, or else the first that is stuck.
+function rankToLookAt() {
+  const stuck = (job) => job.ranks.filter(isSuspect).map(({ group, rank }) => ({ job: job.id, group, rank }));
+  return state.chosen ?? state.status?.jobs.flatMap(stuck)[0] ?? null;
+}
+
+// One at a time, and ever more seldom, since a look makes the timeout of a rank's socket begin anew.
+async function refreshStack() {
+  const rank = rankToLookAt();
+  const isSame = JSON.stringify(rank) === JSON.stringify(stackRequest.rank);
+  if (!isSame) state.stack = null;
+  if (stackRequest.isUnderWay || (isSame && Date.now() < stackRequest.next)) return;
+  const pause = isSame ? 2 * stackRequest.pause : FIRST_STACK_PAUSE_MS;
+  stackRequest = { isUnderWay: rank !== null, rank, next: Infinity, pause };
+  if (!rank) return;
+  const look = await get("stack.json", rank, 2 * GIVE_UP_AFTER_MS).catch((error) => ({ time: Date.now() * 1e3, lines: [error.message] }));
+  stackRequest = { isUnderWay: false, rank, next: Date.now() + pause, pause };
+  state.stack = { ...rank, ...look };
 }
 
 async function refresh() {
@@ -91,6 +115,7 @@ async function refresh() {
   lastAnswered = number;
   const drawn = state.updated;
   Object.assign(state, answer, { failed });
+  refreshStack();
   try {
     draw();
   } catch (error) {
