@@ -1,4 +1,4 @@
-# One Rankwise job as an indexed Job. This file has not run on a real Kubernetes cluster.
+# One Rankwise job as an indexed Job. docs/clusters.md says how far it has been tried.
 #
 #   kubectl create secret generic rankwise --from-file=token=<(openssl rand -hex 32)
 #   kubectl apply -f config/kubernetes/job.yaml
@@ -24,12 +24,17 @@ spec:
     spec:
       subdomain: rankwise
       restartPolicy: Never
-      terminationGracePeriodSeconds: 120
+      terminationGracePeriodSeconds: 120 # above RANKWISE_SHUTDOWN_GRACE, plus any `preemption_grace`
+      volumes:
+        # A container's own /dev/shm has 64 MiB, which is too little for NCCL and for PyTorch's data loaders.
+        - {name: shm, emptyDir: {medium: Memory}}
       containers:
         - name: node
           image: my-program:latest # its entry point is your program
           resources:
             limits: {nvidia.com/gpu: 8}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
           env:
             - {name: RANKWISE_NNODES, value: "2"}
             - {name: RANKWISE_HEAD, value: "rankwise-0.rankwise:7600"}

@@ -6,6 +6,7 @@ mod data;
 mod elastic;
 mod faults;
 mod handles;
+mod kubernetes;
 mod launchers;
 mod logs;
 mod networks;
