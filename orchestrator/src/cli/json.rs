@@ -342,6 +342,7 @@ mod tests {
         job["ranks"][0]["collective"]["is_meeting"] = json!(false);
         job["metrics"][0]["latest"] = json!([[8, 0.25]]);
         job["metrics"][0]["history"] = json!([]);
+        job["stacks"] = json!([]);
         job["detail"] = job.clone();
         let overview: Overview = serde_json::from_value(views).unwrap();
         assert_eq!(serde_json::to_string(&status(overview)).unwrap(), RELEASED.replace([' ', '\n'], ""));

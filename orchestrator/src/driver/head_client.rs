@@ -73,7 +73,7 @@ impl HeadClient {
         let (sender, inbox) = linking.await.map_err(|failure| {
             let report = failure.report(format_args!("the head at {address}"));
             if failure.may_pass() {
-                report.note("check the address, and that `rankwise head` runs there")
+                report.note("check the address, and that `rankwise head` runs there; `rankwise run` listens at its c10d endpoint, or 1000 above its MASTER_PORT")
             } else {
                 report
             }

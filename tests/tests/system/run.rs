@@ -56,7 +56,7 @@ fn what_is_not_supported_is_refused_by_name() {
         ("--event_log_handler scuba", "`--event-log-handler` names `scuba`"),
         ("--nprocs 2", "there is no flag `--nprocs`"),
         ("--nnodes 4:1", "like `2:4`"),
-        ("--rdzv-backend etcd-v2", "`--rdzv-backend etcd-v2` needs code in torchrun's own process"),
+        ("--rdzv-backend etcd-v2", "`--rdzv-backend etcd-v2` is neither `static` nor `c10d`"),
         ("--rdzv-conf join_timeout=soon", "`join_timeout` cannot be `soon`"),
         ("--nproc-per-node tpu", "`cpu` or `auto`"),
         ("--hang-timeout soon", "like `500ms`"),
@@ -94,7 +94,7 @@ fn the_first_cause_is_reported_with_its_whole_traceback_although_an_echo_exits_f
         0) echo $$$$ >$0/new; mv $0/new $0/echo; echo 'RuntimeError: Connection closed by peer' >&2; exit 1;;
         1) exec sleep 600;;
         2) until [ -e $0/echo ] && ! kill -0 $(cat $0/echo) 2>/dev/null; do sleep 0.01; done
-           echo 'Traceback (most recent call last):'; seq 40; echo 'ValueError: bad shard'; exit 7;;
+           echo 'retrying: Connection reset by peer'; echo 'Traceback (most recent call last):'; seq 40; echo 'ValueError: bad shard'; exit 7;;
         esac";
     let mut launcher = Program::start(script("--nproc-per-node 3", ranks).arg(folder.path()));
     let (status, output) = launcher.finish();
@@ -209,5 +209,24 @@ fn a_binding_that_cannot_be_made_is_said_and_the_job_runs() {
         "`--numa-binding` has no effect: it needs a GPU",
         "has `SIGKILL`, which is no signal",
         "ran"
+    );
+}
+
+#[test]
+fn a_failure_is_said_while_the_others_end_and_a_store_that_has_gone_is_explained() {
+    let folder = tempfile::tempdir().unwrap();
+    let ranks = "[ $RANK = 0 ] || { until [ -e $0/ready ]; do sleep 0.01; done; exit 7; }
+        trap '' TERM; touch $0/ready; until [ -e $0/end ]; do sleep 0.05; done";
+    let mut launcher =
+        Program::start(script("--nproc-per-node 2 --shutdown-timeout 600", ranks).arg(folder.path()));
+    launcher
+        .await_output("waiting for the ranks to end, after group `default`, rank 1: exited with status 7");
+    std::fs::write(folder.path().join("end"), "").unwrap();
+    assert_eq!(launcher.status().code(), Some(1));
+
+    let late = "[ $RANK = 0 ] || { echo DistNetworkError; exit 1; }";
+    assert_says!(
+        Program::start(&mut script("--nproc-per-node 2", late)).finish().1,
+        "rank 0, which hosts the store, had finished"
     );
 }

@@ -59,6 +59,10 @@ pub(super) async fn serve(
         let (cleared, is_clear) = oneshot::channel();
         let _ = agent.cast(Message::Evict(None, cleared));
         match (end, &spec.lifetime) {
+            (End::Finished(1), NodeLifetime::Job(_)) if spec.script.is_some() => {
+                say(format_args!("the job failed; the launcher at {} reports the first cause", spec.head));
+                return 1;
+            }
             (End::Finished(status), _) => return status,
             (End::Refused(report), _) => {
                 say(format_args!("node {} cannot join: {report}", spec.name));

@@ -19,8 +19,10 @@ use crate::driver::job::{self, Job};
 use crate::driver::supervisor::{ErrorFile, ScriptEnd, ScriptSettings};
 use crate::site::LaunchMode;
 
-/// As long as torchrun waits for its nodes, with c10d and with the static backend.
-const JOIN_TIMEOUTS: [Duration; 2] = [Duration::from_secs(600), Duration::from_secs(900)];
+/// As long as torchrun waits for its nodes.
+const C10D_JOIN_TIMEOUT: Duration = Duration::from_secs(600);
+
+const STATIC_JOIN_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// As long as it waits for a script to act on a signal.
 const GRACE: Duration = Duration::from_secs(30);
@@ -47,7 +49,11 @@ fn config(options: &Options) -> Result<(Config, GroupSpec), Error> {
             .map(|text| parse_duration(&text).map_err(|fix| refuse(format!("{NAME} is `{text}`; {fix}"))));
         let builder = Config::builder()
             .group(GroupConfig::new("default", Device::Cpu).ranks(1))
-            .placement_timeout(JOIN_TIMEOUTS[usize::from(options.rdzv_backend == "static")])
+            .placement_timeout(if options.rdzv_backend == "static" {
+                STATIC_JOIN_TIMEOUT
+            } else {
+                C10D_JOIN_TIMEOUT
+            })
             .shutdown_grace(grace.transpose()?.unwrap_or(GRACE));
         let name = Some(&*options.role).filter(|role| !role.is_empty()).unwrap_or("default");
         return Ok((

@@ -17,7 +17,7 @@ pub(crate) struct Options {
     /// Processes on this node: a number, `gpu`, `npu`, `xpu`, `cpu` or `auto` [default: 1]
     #[arg(long, env = "PET_NPROC_PER_NODE", conflicts_with = "config")]
     pub(super) nproc_per_node: Option<Processes>,
-    /// How many nodes run this command. With a range, the job restarts at the new size when one is lost or joins
+    /// How many nodes run this command. With a range and c10d, the job restarts at the new size when one is lost or joins
     #[arg(long, env = "PET_NNODES", value_name = "N|MIN:MAX", default_value = "1", value_parser = node_counts)]
     pub(super) nnodes: (usize, usize),
     /// This node's number, with the static backend
@@ -63,7 +63,7 @@ pub(crate) struct Options {
     #[arg(long, env = "PET_MAX_RESTARTS")]
     pub(super) max_restarts: Option<usize>,
     /// Fail, and show the stacks, when no rank has printed for this long, like `10min`
-    #[arg(long, value_name = "TIME", default_value = "off", value_parser = parse_period_or_off)]
+    #[arg(long, env = "PET_HANG_TIMEOUT", value_name = "TIME", default_value = "off", value_parser = parse_period_or_off)]
     pub(super) hang_timeout: std::option::Option<Duration>,
     /// How long ranks get from the signal to SIGKILL [default: 30]
     #[arg(long, env = "PET_SHUTDOWN_TIMEOUT", value_name = "SECONDS", value_parser = parse_duration)]

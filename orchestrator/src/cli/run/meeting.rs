@@ -7,6 +7,7 @@ use rankwise_core::rendezvous::RendezvousSettings;
 use rankwise_proto::address::HostPort;
 
 use super::flags::Options;
+use crate::cli::output::warn;
 
 const MASTER_PORT: u16 = 29500;
 
@@ -25,7 +26,7 @@ pub(super) enum Meeting {
     File(PathBuf),
 }
 
-/// The script's rank 0 needs the master's port itself.
+/// The script's rank 0 needs the master's port itself, so this is 1000 above it, or below where there is no room.
 pub(super) fn head_beside(master: &HostPort) -> HostPort {
     HostPort {
         host: master.host.clone(),
@@ -64,6 +65,11 @@ impl Options {
             }
             _ if self.is_standalone() => Ok(Meeting::Alone(None)),
             "static" => {
+                if least < most {
+                    warn(format_args!(
+                        "the static backend waits for all {most} nodes; a range needs `--rdzv-backend c10d`"
+                    ));
+                }
                 let node_rank = usize::try_from(self.node_rank).ok().filter(|node_rank| *node_rank < most);
                 let node_rank = node_rank.ok_or_else(|| {
                     format!("`--node-rank` is {}, and must be 0 or more, and must be below `--nnodes`, which is {most}", self.node_rank)
@@ -85,6 +91,9 @@ impl Options {
             }
             "c10d" if most == 1 => Ok(Meeting::Alone(None)),
             "c10d" => {
+                if self.node_rank != 0 {
+                    warn("`--node-rank` has no effect with c10d, where nodes are numbered by their names");
+                }
                 let meeting = if self.rdzv_conf.has_file_store {
                     Some(&self.rdzv_endpoint)
                         .filter(|path| !path.is_empty())
@@ -95,7 +104,7 @@ impl Options {
                 meeting.or((least == 1).then_some(Meeting::Alone(None))).ok_or_else(nowhere)
             }
             other => Err(format!(
-                "`--rdzv-backend {other}` needs code in torchrun's own process; use `c10d`, with one of the nodes as `--rdzv-endpoint`"
+                "`--rdzv-backend {other}` is neither `static` nor `c10d`, and others need code in torchrun's own process; use `c10d`, with one of the nodes as `--rdzv-endpoint`"
             )),
         }
     }

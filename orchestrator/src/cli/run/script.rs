@@ -155,6 +155,13 @@ impl Options {
             return Err("`--config` chooses each rank's devices, so `--virtual-local-rank` and `--numa-binding` cannot; remove them".to_owned());
         }
         let processes = process_count(self.nproc_per_node.unwrap_or(Processes::Count(1)), inventory)?;
+        if self.config.is_none()
+            && self.local_ranks_filter.iter().min().is_some_and(|least| *least >= processes)
+        {
+            warn(format_args!(
+                "`--local-ranks-filter` names none of this node's {processes} ranks, so no output is shown"
+            ));
+        }
         let prefix =
             inherited("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE").filter(|template| !template.is_empty());
         let duplicated = [&self.duplicate_stdout_filters, &self.duplicate_stderr_filters];

@@ -142,18 +142,10 @@ pub(in crate::cli) fn run(options: Options) -> Result<i32, Error> {
         Part::Serve(head, signals) => (head, signals),
     };
     let in_job = in_job.map(|in_job| NodeRank { is_flexible: node_rank.is_none(), ..in_job });
-    let spec = local::node_spec(HeadAddress::Remote(head.clone()), lifetime, in_job)?;
+    let spec = local::node_spec(HeadAddress::Remote(head), lifetime, in_job)?;
     // From here on the keeper listens.
     if let Some(number) = signals.next().now_or_never() {
         return Ok(128 + number);
     }
-    match keeper::keep(&AgentSpec { script: Some(script), ..spec }, None).map_err(system)? {
-        1 => Err(error(
-            ErrorKind::WorkerLost,
-            format!(
-                "the job has failed, or has lost this node; the launcher at {head} reports the first cause"
-            ),
-        )),
-        status => Ok(status),
-    }
+    keeper::keep(&AgentSpec { script: Some(script), ..spec }, None).map_err(system)
 }

@@ -26,7 +26,7 @@ use super::script_attempt::{Attempt, ErrorFile, Outcome};
 use super::script_setup::ScriptSettings;
 use crate::driver::services::JobServices;
 
-/// A wait for nodes is first mentioned after this, and again at growing intervals.
+/// A wait for nodes, or for ranks to end, is first mentioned after this.
 const FIRST_NOTICE: Duration = Duration::from_secs(1);
 
 /// How a script's job ended.
@@ -236,8 +236,9 @@ impl ScriptRunner {
         };
         self.starts += 1;
         match &outcome {
-            Outcome::NodeLeft(number, _) if !self.rendezvous.can_outlive_node(&self.members.now()) => {
-                outcome = Outcome::Interrupted(*number)
+            Outcome::NodeLeft(number, cause) if !self.rendezvous.can_outlive_node(&self.members.now()) => {
+                services.console.say(format!("the job ends: {cause}"));
+                outcome = Outcome::Interrupted(*number);
             }
             Outcome::NodeJoined(name) => {
                 services.console.say(format!("node {name} has joined, so the group is being restarted"))
@@ -260,9 +261,16 @@ impl ScriptRunner {
         signals: &mut TerminationSignals,
         outcome: Outcome,
     ) -> LaunchResult<Outcome> {
-        if let Outcome::Interrupted(number) | Outcome::NodeLeft(number, _) = outcome {
+        let forwarded = match outcome {
+            // To a script, Ctrl-C means that the user has ended the training.
+            Outcome::NodeLeft(libc::SIGINT, _) => None,
+            Outcome::Interrupted(number) | Outcome::NodeLeft(number, _) => Some(number),
+            _ => None,
+        };
+        if let Some(number) = forwarded {
             launch.node_launches().iter().for_each(|node| drop(node.ask(Ask::StopFor(number))));
         }
+        let (mut slow, mut has_explained) = (pin!(tokio::time::sleep(FIRST_NOTICE)), false);
         let mut grace = self.services.settings.shutdown_grace;
         let mut stopped = pin!(launch.clone().stop(StopMode::Abandon, grace));
         let mut signal = None;
@@ -270,6 +278,13 @@ impl ScriptRunner {
             tokio::select! {
                 overdue = &mut stopped => break overdue?,
                 number = signals.next() => signal = signal.or(Some(number)),
+                () = &mut slow, if !has_explained => {
+                    has_explained = true;
+                    if let Outcome::Failed(cause, _) | Outcome::NodeLeft(_, cause) = &outcome {
+                        let headline = Report { notes: Vec::new(), output: Vec::new(), place: None, ..Report::clone(cause) };
+                        self.services.console.say(format!("waiting for the ranks to end, after {headline}"));
+                    }
+                }
             }
             if signals.has_had_second_ctrl_c() {
                 grace = Duration::ZERO;

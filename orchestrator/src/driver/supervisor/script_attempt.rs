@@ -37,8 +37,10 @@ const WAIT_FOR_NODE: Duration = Duration::from_secs(1);
 
 const ERROR_FILE_TIMEOUT: Duration = Duration::from_secs(2);
 
-fn lost_a_peer(report: &Report) -> bool {
-    report.output.iter().any(|line| PEER_GONE.iter().any(|text| line.contains(text)))
+/// What a rank printed before its last traceback is not why it failed.
+fn lost_a_peer(Report { output, .. }: &Report) -> bool {
+    let traceback = output.iter().rposition(|line| line.ends_with("Traceback (most recent call last):"));
+    output[traceback.unwrap_or(0)..].iter().any(|line| PEER_GONE.iter().any(|text| line.contains(text)))
 }
 
 /// What PyTorch's `@record` has written for the rank that failed first.
@@ -107,6 +109,7 @@ impl<'a> Attempt<'a> {
     ) -> Outcome {
         let mut newcomer = std::pin::pin!(newcomer);
         let mut echo: Option<(RankLoss, Instant)> = None;
+        // Neither finished, nor failed with an echo.
         let mut running = self.world_size;
         while running > 0 {
             let loss = tokio::select! {
@@ -124,7 +127,7 @@ impl<'a> Attempt<'a> {
                 RankLoss { exit_cause: Some(ExitCause::Exited(0)), cause, .. } => {
                     cause.rank.inspect(|rank| _ = self.unfinished.remove(rank));
                 }
-                // The ranks of a lost node have failed before, and that is the cause.
+                // A lost node whose ranks had all ended, some with an echo.
                 RankLoss { exit_cause: None, is_crash: false, .. } => continue,
                 _ if lost_a_peer(&loss.cause) => {
                     _ = echo.get_or_insert((loss, Instant::now() + WAIT_FOR_CAUSE))
@@ -134,7 +137,15 @@ impl<'a> Attempt<'a> {
             running -= 1;
         }
         match echo {
-            Some((loss, _)) => self.failed(loss).await,
+            Some((mut loss, _)) => {
+                if !self.unfinished.contains(&0) {
+                    loss.cause.notes.push(
+                        "rank 0, which hosts the store, had finished; end the script with a barrier"
+                            .to_owned(),
+                    );
+                }
+                self.failed(loss).await
+            }
             None => Outcome::Finished,
         }
     }

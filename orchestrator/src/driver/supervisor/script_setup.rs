@@ -9,6 +9,9 @@ use rankwise_proto::messages::agent::{LaunchSpec, ScriptFolders};
 use rankwise_proto::messages::head::{Member, Want};
 use rankwise_proto::resources::PlacementRequest;
 
+/// Workers get these, and torchrun sets none of them.
+const OF_WORKERS_ONLY: [&str; 3] = ["CLUSTER_NAME", "NODE_RANK", "WORKER_NAME"];
+
 pub(crate) struct ScriptSettings {
     pub rendezvous: RendezvousSettings,
     /// With `--config`, all of its groups. Without, each node has as many ranks as its own command line says.
@@ -42,9 +45,9 @@ impl ScriptSettings {
         for ((_, setup), (role_rank, role_size)) in setups.into_iter().zip(role_ranks(&roles)) {
             if self.request.is_none() {
                 setup.unset.clear();
-                setup.env.retain(|name, _| {
-                    !DEVICE_MASKS.contains(&name.as_str()) && !name.ends_with("_NAME") && name != "NODE_RANK"
-                });
+                setup
+                    .env
+                    .retain(|name, _| !DEVICE_MASKS.iter().chain(&OF_WORKERS_ONLY).any(|ours| ours == name));
             }
             let variables = [
                 ("ROLE_RANK", Some(role_rank.to_string())),
