@@ -18,7 +18,8 @@ struct Job {
     members: Vec<Member>,
     /// Empty while it waits for nodes.
     running: Vec<Member>,
-    /// When it began to wait, or last came to have enough nodes or too few.
+    stopped_at: Duration,
+    /// That, or when it last came to have enough nodes or too few.
     waits_since: Duration,
     failures: usize,
 }
@@ -40,6 +41,7 @@ pub fn run_elastic_job(mut cx: Context<'_>) {
         rendezvous,
         members: Vec::new(),
         running: Vec::new(),
+        stopped_at: cx.now(),
         waits_since: cx.now(),
         failures: 0,
     };
@@ -99,7 +101,7 @@ impl Job {
             check!(Gathered, self.running.len() == self.members.len().min(max_nodes), "a node is left out");
             return true;
         }
-        (self.running, self.waits_since) = (Vec::new(), cx.now());
+        (self.running, self.stopped_at, self.waits_since) = (Vec::new(), cx.now(), cx.now());
         true
     }
 
@@ -131,7 +133,7 @@ impl Job {
             Some(Gathering::GiveUp(_)) => {
                 check!(
                     Gathered,
-                    count < min_nodes && cx.now() + last_call >= limit,
+                    count < min_nodes && cx.now() >= self.stopped_at + join_timeout,
                     "it gives up with {count} nodes"
                 );
                 return false;

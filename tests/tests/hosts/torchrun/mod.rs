@@ -109,7 +109,7 @@ fn observe(hosts: &Hosts, launcher: &str, command: &str) -> Value {
     let start = |(node, line): (usize, &str)| {
         let mut shell = hosts.command(if shares_host { 0 } else { node }, "sh");
         shell.arg("-c").arg(format!(
-            "exec env LAUNCHER=$$ {} >out{node} 2>err{node}",
+            "exec env --default-signal LAUNCHER=$$ {} >out{node} 2>err{node}",
             line.replace("RUN ", &format!("{launcher} "))
         ));
         shell
