@@ -27,7 +27,7 @@ fn offline_spec(
     in_job: Option<NodeRank>,
 ) -> Result<AgentSpec, Error> {
     let name = variable("RANKWISE_NODE_NAME").or_else(|| variable("SLURMD_NODENAME"));
-    let name = name.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
+    let name = name.unwrap_or_else(address::host_name);
     Ok(AgentSpec { name, head, lifetime, in_job, inventory: probe_inventory()?, network: None, script: None })
 }
 

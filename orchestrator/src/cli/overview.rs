@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rankwise_node::os::{token, tree};
+use rankwise_node::os::{address, token, tree};
 use rankwise_proto::address::{HeadAddress, HostPort, LocalName};
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_proto::ids::JobId;
@@ -59,7 +59,7 @@ impl KnownHead {
         let program = pid.and_then(tree::name).unwrap_or_else(|| "a driver".to_owned());
         let job = JobView {
             id: JobId(number.into()),
-            name: job_name(&program, number, &rustix::system::uname().nodename().to_string_lossy()),
+            name: job_name(&program, number, &address::host_name()),
             ending: false,
             groups: Vec::new(),
             waiting: Vec::new(),

@@ -10,7 +10,7 @@ use rankwise_node::console::Console;
 use rankwise_node::head::HeadMode;
 use rankwise_node::local::{LocalNode, job_node};
 use rankwise_node::os::role::{own_entry, own_interpreter};
-use rankwise_node::os::{limits, token};
+use rankwise_node::os::{address, limits, token};
 use rankwise_node::programs::own_program;
 use rankwise_proto::address::HeadAddress;
 use rankwise_proto::env_names::FORWARDED;
@@ -65,7 +65,7 @@ fn trouble(cause: std::io::Error) -> Error {
 
 /// Of a job that this process drives.
 pub(crate) fn name(title: &str, run_id: Option<&str>) -> String {
-    let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let machine = address::host_name();
     job_name(title, std::process::id(), &run_id.map_or(machine.clone(), |id| format!("{machine}, run {id}")))
 }
 

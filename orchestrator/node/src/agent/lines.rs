@@ -75,6 +75,11 @@ impl Splitter {
     }
 }
 
+/// The line at which the last of Python's tracebacks begins.
+pub fn last_traceback(lines: &[String]) -> Option<usize> {
+    lines.iter().rposition(|line| line.ends_with("Traceback (most recent call last):"))
+}
+
 /// The end of a rank's output, for reports.
 #[derive(Clone, Default)]
 pub(super) struct LastLines(VecDeque<String>);
@@ -98,7 +103,7 @@ impl LastLines {
         for line in unfinished {
             all.push(line);
         }
-        let traceback = all.0.iter().rposition(|line| line.ends_with("Traceback (most recent call last):"));
+        let traceback = last_traceback(all.0.make_contiguous());
         let start = all.0.len().saturating_sub(REPORTED_LINES).min(traceback.unwrap_or(usize::MAX));
         all.0.split_off(start).into()
     }

@@ -27,6 +27,7 @@ mod terminal;
 mod window;
 mod worker;
 
+pub use self::lines::last_traceback;
 pub use self::process::run;
 pub(crate) use self::spec::Network;
 pub use self::spec::{AgentSpec, NodeLifetime, Script, ScriptLogs, StreamSelection};

@@ -1,6 +1,5 @@
 //! A terminal between a script and this node's own, so that the script sees one and its output is still kept.
 
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rankwise_proto::messages::agent::OutputChannel;
@@ -13,20 +12,21 @@ fn own_stream(channel: OutputChannel) -> BorrowedFd<'static> {
     if channel == OutputChannel::Stdout { rustix::stdio::stdout() } else { rustix::stdio::stderr() }
 }
 
-/// The end to read and the end for the script, if this process's own stream is a terminal.
-pub(super) fn open_like_own(channel: OutputChannel) -> Option<io::Result<(OwnedFd, OwnedFd)>> {
-    isatty(own_stream(channel)).then(|| {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let ours = openpt(flags)?;
-        unlockpt(&ours)?;
-        let theirs = ioctl_tiocgptpeer(&ours, flags)?;
-        // The real terminal turns line ends into its own.
-        let mut modes = tcgetattr(&theirs)?;
-        modes.output_modes.remove(OutputModes::OPOST);
-        tcsetattr(&theirs, OptionalActions::Now, &modes)?;
-        copy_size(channel, &ours);
-        Ok((ours, theirs))
-    })
+/// The end to read and the end for the script, if this process's own stream is a terminal and another can be had.
+pub(super) fn open_like_own(channel: OutputChannel) -> Option<(OwnedFd, OwnedFd)> {
+    if !isatty(own_stream(channel)) {
+        return None;
+    }
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = openpt(flags).ok()?;
+    unlockpt(&ours).ok()?;
+    let theirs = ioctl_tiocgptpeer(&ours, flags).ok()?;
+    // The real terminal turns line ends into its own.
+    let mut modes = tcgetattr(&theirs).ok()?;
+    modes.output_modes.remove(OutputModes::OPOST);
+    tcsetattr(&theirs, OptionalActions::Now, &modes).ok()?;
+    copy_size(channel, &ours);
+    Some((ours, theirs))
 }
 
 /// No signal tells an agent that the window has changed, since it has left the terminal.

@@ -76,11 +76,12 @@ fn why_it_cannot_run(context: &JobContext, launch: &LaunchSpec, cause: &io::Erro
 
 /// The end to read, and the script's. It is a terminal where the script would write straight to one under torchrun.
 fn open_stream(channel: OutputChannel, showing: &Showing) -> io::Result<(OwnedFd, OwnedFd)> {
-    let terminal = matches!(showing, Showing::Raw).then(|| terminal::open_like_own(channel)).flatten();
-    terminal
-        .and_then(Result::ok)
-        .map(Ok)
-        .unwrap_or_else(|| io::pipe().map(|(ours, theirs)| (ours.into(), theirs.into())))
+    if matches!(showing, Showing::Raw)
+        && let Some(ends) = terminal::open_like_own(channel)
+    {
+        return Ok(ends);
+    }
+    io::pipe().map(|(ours, theirs)| (ours.into(), theirs.into()))
 }
 
 impl Worker {

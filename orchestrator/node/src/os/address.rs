@@ -1,4 +1,4 @@
-//! The addresses that a user chooses for a node.
+//! This machine's name, and the addresses that a user chooses for a node.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 
@@ -6,6 +6,10 @@ use rankwise_proto::address::HostPort;
 use rankwise_proto::error::{Error, ErrorKind, error};
 
 use super::env::variable;
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
 
 /// `RANKWISE_ADDRESS`: an address, or an interface's name.
 pub fn chosen() -> Result<Option<IpAddr>, Error> {

@@ -28,7 +28,7 @@ const STATIC_JOIN_TIMEOUT: Duration = Duration::from_secs(900);
 const GRACE: Duration = Duration::from_secs(30);
 
 /// What the flags, the config and the variables make of the job.
-pub(super) struct Plan {
+pub(super) struct JobSetup {
     /// Without its groups, since the runner places them.
     config: Config,
     pub settings: Settings,
@@ -37,7 +37,7 @@ pub(super) struct Plan {
     name: String,
 }
 
-fn refuse(problem: String) -> Error {
+pub(super) fn refuse(problem: String) -> Error {
     error(ErrorKind::Config, problem)
 }
 
@@ -68,7 +68,7 @@ fn config(options: &Options) -> Result<(Config, GroupSpec), Error> {
     Ok((config, group))
 }
 
-impl Plan {
+impl JobSetup {
     pub fn new(options: &Options, meeting: &Meeting) -> Result<Self, Error> {
         let (mut config, group) = config(options)?;
         let (conf, settings) = (&options.rdzv_conf, config.settings()?);

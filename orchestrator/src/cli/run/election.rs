@@ -6,6 +6,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use rankwise_node::os::address::host_name;
 use rankwise_proto::address::HostPort;
 use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_transport::runtime::BlockingThread;
@@ -16,13 +17,9 @@ const LOOK_EVERY: Duration = Duration::from_millis(200);
 
 const WARN_AFTER: Duration = Duration::from_secs(5);
 
-pub(super) fn own_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 /// Under Kubernetes, a pod's name may resolve only some seconds after the pod has started.
 pub(super) async fn is_this_machine(head: &HostPort, limit: Duration) -> Result<bool, Error> {
-    if head.host == own_name() {
+    if head.host == host_name() {
         return Ok(true);
     }
     let (began, resolver, mut has_warned) = (Instant::now(), BlockingThread::new("rankwise-names"), false);

@@ -7,17 +7,18 @@ use rankwise_node::agent::{AgentSpec, NodeLifetime, Script};
 use rankwise_node::head::HeadMode;
 use rankwise_node::keeper;
 use rankwise_node::local::{self, LocalNode};
+use rankwise_node::os::address::host_name;
 use rankwise_node::os::signals::TerminationSignals;
 use rankwise_node::probe::probe_inventory;
 use rankwise_node::programs::own_program;
 use rankwise_proto::address::{HeadAddress, HostPort};
-use rankwise_proto::error::{Error, ErrorKind, error};
+use rankwise_proto::error::{Error, ErrorKind};
 use rankwise_proto::messages::head::NodeRank;
 use rankwise_transport::random::random_u64;
 use rankwise_transport::runtime::CONTROL;
 
-use super::drive::Plan;
-use super::election::{FileRole, is_this_machine, meet_at_file, own_name};
+use super::drive::{JobSetup, refuse};
+use super::election::{FileRole, is_this_machine, meet_at_file};
 use super::flags::Options;
 use super::meeting::{Meeting, head_beside};
 use crate::cli::output::system;
@@ -36,20 +37,20 @@ struct Node {
     /// Absent if it is alone.
     in_job: Option<NodeRank>,
     is_host: Option<bool>,
-    plan: Plan,
+    setup: JobSetup,
 }
 
 impl Node {
     async fn start_head(&self, listen: Option<HostPort>) -> Result<LocalNode, Error> {
         let head_mode = self.in_job.clone().map_or(HeadMode::OneMachine, HeadMode::Job);
-        LocalNode::start(head_mode, listen, self.plan.settings.liveness_timeout, Some(self.script.clone()))
+        LocalNode::start(head_mode, listen, self.setup.settings.liveness_timeout, Some(self.script.clone()))
             .await
     }
 
     /// Drives the job to its end, if this node gets the head.
     async fn take_part(self) -> Result<Part, Error> {
         let mut signals = TerminationSignals::listen_also(&self.script.signals).map_err(system)?;
-        let limit = self.plan.settings.placement_timeout;
+        let limit = self.setup.settings.placement_timeout;
         let mut lock = None;
         let electing = async {
             Ok::<_, Error>(match &self.meeting {
@@ -64,7 +65,7 @@ impl Node {
                         (
                             true,
                             Some(HostPort {
-                                host: self.script.local_addr.clone().unwrap_or_else(own_name),
+                                host: self.script.local_addr.clone().unwrap_or_else(host_name),
                                 port: 0,
                             }),
                         )
@@ -103,14 +104,13 @@ impl Node {
             (local_node, None) => (local_node, LaunchMode::OneMachine),
         };
         local_node.into_iter().for_each(local::set_job_node);
-        let status = self.plan.drive(mode, signals).await;
+        let status = self.setup.drive(mode, signals).await;
         lock.inspect(|file| _ = file.set_len(0));
         status.map(Part::Done)
     }
 }
 
 pub(in crate::cli) fn run(options: Options) -> Result<i32, Error> {
-    let refuse = |problem| error(ErrorKind::Config, problem);
     let meeting = options.meeting().map_err(refuse)?;
     let run_id = if options.is_standalone() {
         format!("{:016x}", random_u64().map_err(system)?)
@@ -128,14 +128,14 @@ pub(in crate::cli) fn run(options: Options) -> Result<i32, Error> {
             run_id: Some(options.rdzv_id.clone()),
         },
     );
-    let plan = Plan::new(&options, &meeting)?;
-    let lifetime = NodeLifetime::Job(plan.settings.placement_timeout);
+    let setup = JobSetup::new(&options, &meeting)?;
+    let lifetime = NodeLifetime::Job(setup.settings.placement_timeout);
     let node = Node {
         script: script.clone(),
         meeting,
         in_job: in_job.clone(),
         is_host: options.rdzv_conf.is_host,
-        plan,
+        setup,
     };
     let (head, mut signals) = match CONTROL.wait(node.take_part()).map_err(system)?? {
         Part::Done(status) => return Ok(status),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::future::{join_all, select_all, try_join_all};
 use rankwise_core::group::RankBacklog;
+use rankwise_node::agent::last_traceback;
 use rankwise_proto::error::{ErrorKind, Report, list_of};
 use rankwise_proto::exit_cause::ExitCause;
 use rankwise_proto::mesh::Axis;
@@ -39,7 +40,7 @@ const ERROR_FILE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a rank printed before its last traceback is not why it failed.
 fn lost_a_peer(Report { output, .. }: &Report) -> bool {
-    let traceback = output.iter().rposition(|line| line.ends_with("Traceback (most recent call last):"));
+    let traceback = last_traceback(output);
     output[traceback.unwrap_or(0)..].iter().any(|line| PEER_GONE.iter().any(|text| line.contains(text)))
 }
 
