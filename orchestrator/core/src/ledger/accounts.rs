@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use rankwise_proto::error::list_of;
 use rankwise_proto::ids::{JobId, NodeId, RequestId};
 use rankwise_proto::messages::head::Want;
 use rankwise_proto::resources::{Health, Inventory, Placed};
@@ -52,15 +53,21 @@ impl Ledger {
     }
 
     pub fn add_node(&mut self, node: Node) {
-        self.nodes.push(node);
         // By length first, so that `n10` follows `n9`.
-        self.nodes.sort_by(|a, b| {
-            let key = |node: &Node| (node.node_rank.unwrap_or(usize::MAX), node.name.len());
-            key(a).cmp(&key(b)).then_with(|| a.name.cmp(&b.name))
-        });
-        self.awaited_nodes.take_if(|node_count| {
-            self.nodes.iter().filter(|node| node.node_rank.is_some()).count() >= *node_count
-        });
+        fn order(node: &Node) -> (usize, usize, &str) {
+            (node.node_rank.unwrap_or(usize::MAX), node.name.len(), &node.name)
+        }
+        self.nodes.insert(self.nodes.partition_point(|other| order(other) <= order(&node)), node);
+        let numbered = self.nodes.partition_point(|node| node.node_rank.is_some());
+        self.awaited_nodes.take_if(|node_count| numbered >= *node_count);
+    }
+
+    /// Whom every request waits for, until the job's nodes have joined.
+    pub(super) fn missing_nodes(&self) -> Option<String> {
+        let node_count = self.awaited_nodes?;
+        let taken: BTreeSet<_> = self.nodes.iter().filter_map(|node| node.node_rank).collect();
+        let missing = (0..node_count).filter(|node_rank| !taken.contains(node_rank));
+        Some(format!("{} of {node_count} to join", list_of("node", missing)))
     }
 
     pub fn remove_node(&mut self, id: NodeId) {

@@ -1,6 +1,6 @@
 //! The ledger, for people.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use rankwise_proto::ids::{JobId, NodeId};
@@ -49,10 +49,8 @@ impl Ledger {
             }
         };
         let group = |placed: &Placed| {
-            let used = self
-                .nodes
-                .iter()
-                .filter(|node| placed.placements.iter().any(|placement| placement.node == node.id));
+            let used: BTreeSet<NodeId> = placed.placements.iter().map(|placement| placement.node).collect();
+            let used = self.nodes.iter().filter(|node| used.contains(&node.id));
             GroupView {
                 name: placed.demand.name.clone(),
                 ranks: placed.placements.len(),
@@ -69,7 +67,7 @@ impl Ledger {
                 .queue
                 .iter()
                 .filter(|waiter| waiter.job == job)
-                .map(|waiter| waiter.why.clone())
+                .map(|waiter| self.missing_nodes().unwrap_or_else(|| waiter.why.clone()))
                 .collect(),
         });
         Overview {

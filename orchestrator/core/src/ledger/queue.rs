@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use rankwise_proto::error::{ErrorKind, Report, list_of};
+use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::{JobId, NodeId, RequestId};
 use rankwise_proto::messages::head::Want;
 use rankwise_proto::resources::{Placed, RankPlacement};
@@ -29,6 +29,14 @@ impl Ledger {
     /// Settles what can be settled at `now`.
     pub fn decide(&mut self, now: Instant) -> Vec<Decision> {
         let mut decisions = Vec::new();
+        // This runs at every join, and nothing but the last one changes a ruling.
+        let is_ruled_on = |waiter: &Waiter| !waiter.why.is_empty();
+        if self.awaited_nodes.is_some()
+            && self.queue.iter().all(is_ruled_on)
+            && self.next_deadline() > Some(now)
+        {
+            return decisions;
+        }
         let asking: BTreeSet<JobId> = self.queue.iter().map(|waiter| waiter.job).collect();
         for mut waiter in std::mem::take(&mut self.queue) {
             let waited = now.saturating_duration_since(waiter.since);
@@ -77,16 +85,8 @@ impl Ledger {
                 format!("the request is malformed: {fault}"),
             )));
         }
-        if let Some(node_count) = self.awaited_nodes {
-            let taken: std::collections::BTreeSet<_> =
-                self.nodes.iter().filter_map(|node| node.node_rank).collect();
-            return Ruling::Wait(
-                format!(
-                    "{} of {node_count} to join",
-                    list_of("node", (0..node_count).filter(|node_rank| !taken.contains(node_rank)))
-                ),
-                None,
-            );
+        if let Some(missing) = self.missing_nodes() {
+            return Ruling::Wait(missing, None);
         }
         let name = |job: &JobId| {
             self.accounts.get(job).map_or(String::new(), |account| format!("`{}`", account.name))
@@ -173,9 +173,8 @@ impl Ledger {
             }
             return Ok(family);
         }
-        let mut lost: Vec<NodeId> = moving.placements.iter().map(|placement| placement.node).collect();
-        lost.dedup();
-        lost.retain(|lost| nodes.iter().all(|node| node.id != *lost));
+        let mut seen: BTreeSet<NodeId> = nodes.iter().map(|node| node.id).collect();
+        let lost = moving.placements.iter().map(|placement| placement.node).filter(|node| seen.insert(*node));
         for node in lost {
             relocate(&mut family, node, &mut nodes)
                 .ok_or_else(|| refusal("no other node has room for the ranks of the lost one"))?;
@@ -193,10 +192,11 @@ impl Ledger {
                 }
                 Some(held) => {
                     let mut left = std::mem::replace(held, group.clone());
-                    left.placements.retain(|old| {
-                        self.nodes.iter().any(|node| node.id == old.node)
-                            && group.placements.iter().all(|new| new.node != old.node)
-                    });
+                    let mut unused: BTreeSet<NodeId> = self.nodes.iter().map(|node| node.id).collect();
+                    for new in &group.placements {
+                        unused.remove(&new.node);
+                    }
+                    left.placements.retain(|old| unused.contains(&old.node));
                     account.abandoned.extend(Some(left).filter(|left| !left.placements.is_empty()));
                 }
                 None => account.groups.push(group.clone()),

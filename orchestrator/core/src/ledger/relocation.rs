@@ -1,6 +1,6 @@
 //! Moves ranks off what has failed: those of a lost node all together to one other node, and those of a faulty GPU.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rankwise_proto::ids::NodeId;
 use rankwise_proto::resources::{Device, Placed, RankPlacement, Strategy};
@@ -10,19 +10,22 @@ use crate::placement::Supply;
 /// `family` is a group and those colocated with it, the host first. They move as one, so they go on sharing.
 pub(super) fn relocate(family: &mut [Placed], lost: NodeId, nodes: &mut [Supply<'_>]) -> Option<()> {
     let host = family.first()?;
-    let is_used = |node: &Supply<'_>| host.placements.iter().any(|placement| placement.node == node.id);
+    let used: BTreeSet<NodeId> = host.placements.iter().map(|placement| placement.node).collect();
+    let is_used = |node: &Supply<'_>| used.contains(&node.id);
     // A node that the group does not use yet keeps each node's ranks contiguous.
     let mut order: Vec<usize> = (0..nodes.len()).collect();
     order.retain(|&at| host.demand.strategy != Some(Strategy::StrictSpread) || !is_used(&nodes[at]));
     order.sort_by_key(|&at| is_used(&nodes[at]));
-    let (at, node, moved) = order.into_iter().find_map(|at| {
-        let mut node = nodes[at].clone();
-        let mut moved = family.to_vec();
-        move_onto(&mut moved, lost, &mut node).map(|()| (at, node, moved))
-    })?;
-    nodes[at] = node;
-    family.clone_from_slice(&moved);
-    Some(())
+    let on_lost_node = |placed: &Placed| Placed {
+        demand: placed.demand.clone(),
+        placements: placed.placements.iter().filter(|placement| placement.node == lost).cloned().collect(),
+        slots: Vec::new(),
+    };
+    let moving: Vec<Placed> = family.iter().map(on_lost_node).collect();
+    let at = order
+        .into_iter()
+        .find(|&at| move_onto(&mut moving.clone(), lost, &mut nodes[at].clone()).is_some())?;
+    move_onto(family, lost, &mut nodes[at])
 }
 
 fn move_onto(family: &mut [Placed], lost: NodeId, node: &mut Supply<'_>) -> Option<()> {
