@@ -54,6 +54,8 @@ impl Session {
             .into_iter()
             .find(|actor| matches!(actor.get_id(), ActorId::Remote { node_id: node, .. } if node == node_id))
             .ok_or_else(hangup)?;
+        // Or each further session would list this one's peer again.
+        ractor::pg::leave(packet::GROUP.to_owned(), vec![remote.clone()]);
         Ok(Self { remote: remote.into(), stream })
     }
 
@@ -70,6 +72,14 @@ impl Session {
 /// A default of the type of `field`, which ractor_cluster uses in public but does not export.
 fn default_like<T: Default>(_field: fn(NodeServerSessionInformation) -> Option<T>) -> T {
     T::default()
+}
+
+/// A session is told of every actor that starts or joins a group in its process, to tell its peer. That has the endpoint
+/// by now, and needs no other. With many links, the telling would grow with the square of their number.
+fn stop_monitoring(session: ActorId) {
+    ractor::registry::pid_registry::demonitor(session);
+    ractor::pg::demonitor(ractor::pg::ALL_GROUPS_NOTIFICATION.to_owned(), session);
+    ractor::pg::demonitor_scope(ractor::pg::ALL_SCOPES_NOTIFICATION.to_owned(), session);
 }
 
 struct SessionOwner {
@@ -117,7 +127,8 @@ impl Actor for SessionOwner {
             NodeServerMessage::CheckSession { reply, .. } => {
                 let _ = reply.send(SessionCheckReply::NoOtherConnection);
             }
-            NodeServerMessage::ConnectionReady(_) => {
+            NodeServerMessage::ConnectionReady(session) => {
+                stop_monitoring(session);
                 if let Some(ready) = ready.take() {
                     let _ = ready.send(());
                 }
