@@ -3,6 +3,7 @@
 mod connection;
 mod error;
 pub mod handover;
+mod keys;
 mod listener;
 mod local;
 mod stream;

@@ -11,26 +11,29 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use tokio_rustls::rustls::crypto::{self, CryptoProvider};
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use tokio_rustls::rustls::{self, DigitallySignedStruct, SignatureScheme};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use super::error::NetError;
+use super::keys;
 
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-rankwise-token";
 
 fn provider() -> Arc<CryptoProvider> {
     static PROVIDER: OnceLock<Arc<CryptoProvider>> = OnceLock::new();
-    PROVIDER.get_or_init(|| Arc::new(crypto::aws_lc_rs::default_provider())).clone()
+    PROVIDER.get_or_init(|| Arc::new(keys::provider())).clone()
 }
 
 pub(super) fn acceptor() -> io::Result<TlsAcceptor> {
-    let made = rcgen::generate_simple_self_signed(["rankwise".to_owned()]).map_err(io::Error::other)?;
-    let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+    let key = keys::signing_key()?;
+    let certificate = rcgen::KeyPair::from_pkcs8_der_and_sign_algo(&key, &rcgen::PKCS_ED25519)
+        .and_then(|pair| rcgen::CertificateParams::new(["rankwise".to_owned()])?.self_signed(&pair))
+        .map_err(io::Error::other)?;
     let mut config = rustls::ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .and_then(|builder| {
-            builder.with_no_client_auth().with_single_cert(vec![made.cert.der().clone()], key)
+            builder.with_no_client_auth().with_single_cert(vec![certificate.into()], key.into())
         })
         .map_err(io::Error::other)?;
     config.send_tls13_tickets = 0;
