@@ -61,7 +61,7 @@ async fn one_function_cannot_take_every_place_in_flight() {
     while let Some(started) = futures::FutureExt::now_or_never(server.stall().start()) {
         streams.push(started);
     }
-    assert_eq!((streams.len(), server.release().await.unwrap()), (1024, vec![0; 5]));
+    assert_eq!((streams.len(), server.release().await.unwrap()), (5 * 1024, vec![0; 5]));
 }
 
 #[rankwise::test]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// How many calls one device group may have in flight. Later callers wait.
+/// How many calls one rank may have in flight. Later callers wait.
 pub const MAX_IN_FLIGHT: usize = 1024;
 
 /// Names one call within a device group. Later calls have greater ids.
@@ -10,7 +10,7 @@ pub const MAX_IN_FLIGHT: usize = 1024;
 pub struct CallId(u64);
 
 impl CallId {
-    /// `sequence` starts at 1. `slot` is an index that no other call in flight holds.
+    /// `sequence` starts at 1. `slot` is an index that no other call in flight holds on any of its ranks.
     pub fn new(sequence: u64, slot: usize) -> Self {
         debug_assert!(sequence > 0 && slot < MAX_IN_FLIGHT);
         Self(sequence * MAX_IN_FLIGHT as u64 + slot as u64)
@@ -21,7 +21,7 @@ impl CallId {
         self.0 / MAX_IN_FLIGHT as u64
     }
 
-    /// The call's index in every table of calls in flight.
+    /// The call's index in each of its ranks' tables of calls in flight.
     pub fn slot(self) -> usize {
         (self.0 % MAX_IN_FLIGHT as u64) as usize
     }

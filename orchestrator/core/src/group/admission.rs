@@ -10,7 +10,7 @@ use slab::Slab;
 use super::call::{PendingCall, Stage};
 use super::loads::{Availability, Loads};
 use super::overtaking::Overtaking;
-use super::submission::{CallKey, CallKind, QueueClass};
+use super::submission::{CallKey, CallKind, QueueClass, Submission};
 
 /// The argument bytes that may be in flight. A larger call goes alone.
 pub const WINDOW: u64 = 64 << 20;
@@ -39,16 +39,31 @@ pub(super) enum Readiness {
     NoRoom,
 }
 
+/// A queued call, as it was counted. A resize may have changed its parts since.
+struct Queued {
+    key: CallKey,
+    parts: usize,
+    first_rank: Option<usize>,
+}
+
+/// `None` for a call that may choose its ranks.
+fn first_rank<P>(call: &Submission<P>) -> Option<usize> {
+    Some(call.parts.first().filter(|_| call.scheduling.any.is_none())?.rank)
+}
+
 pub(super) struct Admission {
     pub gate: Gate,
     /// Calls after this sequence number were cut for processes that a resize has yet to start.
     pub fence: Option<u64>,
     pub loads: Loads,
     /// By class and sequence number.
-    queued: BTreeMap<(QueueClass, u64), CallKey>,
+    queued: BTreeMap<(QueueClass, u64), Queued>,
+    /// How many of those have each rank as their first.
+    queued_by_rank: BTreeMap<usize, usize>,
     queued_size: u64,
-    /// By slot.
-    in_flight: Slab<(CallId, CallKey)>,
+    in_flight: BTreeMap<CallId, CallKey>,
+    /// Of the calls that are queued or in flight.
+    parts: usize,
     size_in_flight: u64,
     /// Calls are numbered again as they go out, since ranks rely on ids that rise, and a rebuild passes the queue.
     sent: u64,
@@ -67,8 +82,10 @@ impl Admission {
             fence: None,
             loads: Loads::new(world_size),
             queued: BTreeMap::new(),
+            queued_by_rank: BTreeMap::new(),
             queued_size: 0,
-            in_flight: Slab::new(),
+            in_flight: BTreeMap::new(),
+            parts: 0,
             size_in_flight: 0,
             sent: 0,
             last_ended: 0,
@@ -85,29 +102,34 @@ impl Admission {
         !self.in_flight.is_empty()
     }
 
+    pub fn in_flight_count(&self) -> usize {
+        self.in_flight.len()
+    }
+
     /// The bytes that count against the window, queued or in flight.
     pub fn size(&self) -> u64 {
         self.queued_size + self.size_in_flight
     }
 
     pub fn queued(&self) -> Vec<CallKey> {
-        self.queued.values().copied().collect()
+        self.queued.values().map(|queued| queued.key).collect()
     }
 
     pub fn queued_among(&self, class: QueueClass, sequences: &Range<u64>) -> Vec<CallKey> {
-        self.queued.range((class, sequences.start)..(class, sequences.end)).map(|(_, &key)| key).collect()
+        self.queued
+            .range((class, sequences.start)..(class, sequences.end))
+            .map(|(_, queued)| queued.key)
+            .collect()
     }
 
     /// In the order in which they were sent.
     pub fn in_flight(&self) -> Vec<CallKey> {
-        let mut calls: Vec<(CallId, CallKey)> = self.in_flight.iter().map(|(_, &call)| call).collect();
-        calls.sort_unstable();
-        calls.into_iter().map(|(_, key)| key).collect()
+        self.in_flight.values().copied().collect()
     }
 
     /// `None` unless a call with this id is in flight.
     pub fn key_of(&self, id: CallId) -> Option<CallKey> {
-        self.in_flight.get(id.slot()).filter(|(held_by, _)| *held_by == id).map(|&(_, key)| key)
+        self.in_flight.get(&id).copied()
     }
 
     /// Whether the call before it has ended, or a later one has.
@@ -119,7 +141,7 @@ impl Admission {
     pub fn heads(&self) -> Vec<(QueueClass, u64, CallKey)> {
         let mut heads = Vec::new();
         let mut head = self.queued.first_key_value();
-        while let Some((&(class, sequence), &key)) = head {
+        while let Some((&(class, sequence), &Queued { key, .. })) = head {
             heads.push((class, sequence, key));
             head = self.queued.range((Bound::Excluded((class, u64::MAX)), Bound::Unbounded)).next();
         }
@@ -138,27 +160,39 @@ impl Admission {
         }
     }
 
-    /// Whether the slots that are left are kept from it.
+    /// Why it cannot have a slot on its ranks, or on those of the chosen replica.
     #[inline]
+    fn want_of_slot<P>(&self, call: &Submission<P>, chosen: Option<usize>) -> Option<Readiness> {
+        const UNRESERVED: usize = MAX_IN_FLIGHT - RESERVED_SLOTS;
+        if self.in_flight.len() < UNRESERVED {
+            return None;
+        }
+        match self.loads.free_slot(call, chosen) {
+            None => Some(Readiness::NoRoom),
+            Some(UNRESERVED..) if self.loads.runs_anywhere(call.class()) => Some(Readiness::Held),
+            Some(_) => None,
+        }
+    }
+
+    /// Whether it waits for a slot.
     pub fn lacks_slot<P>(&self, call: &PendingCall<P>) -> bool {
-        self.in_flight.len() >= MAX_IN_FLIGHT - RESERVED_SLOTS
-            && self.loads.runs_anywhere(call.submission.class())
+        let submission = &call.submission;
+        let chosen = submission.scheduling.any.map(|axis| self.loads.least_busy(submission, axis));
+        chosen != Some(None) && self.want_of_slot(submission, chosen.flatten()).is_some()
     }
 
     /// Whether the call could go now, if no other were queued.
     pub fn readiness<P>(&self, call: &PendingCall<P>) -> Readiness {
         let submission = &call.submission;
-        if !self.may_pass(call) || self.in_flight.len() >= MAX_IN_FLIGHT {
+        if !self.may_pass(call) {
             return Readiness::NoRoom;
         }
-        if self.lacks_slot(call) {
-            return Readiness::Held;
-        }
         if let Some(axis) = submission.scheduling.any {
-            return self
-                .loads
-                .least_busy(submission, axis)
-                .map_or(Readiness::Held, |chosen| Readiness::Now(Some(chosen)));
+            let Some(chosen) = self.loads.least_busy(submission, axis) else { return Readiness::Held };
+            return self.want_of_slot(submission, Some(chosen)).unwrap_or(Readiness::Now(Some(chosen)));
+        }
+        if let Some(want) = self.want_of_slot(submission, None) {
+            return want;
         }
         if !self.loads.can_take(submission) {
             return Readiness::Held;
@@ -205,6 +239,7 @@ impl Admission {
     pub fn lacks_ranks<P>(&self, call: &PendingCall<P>) -> bool {
         let submission = &call.submission;
         submission.scheduling.any.is_none()
+            && self.loads.is_any_down()
             && call.silent_ranks().any(|rank| !self.loads.is_available_for(rank, submission))
     }
 
@@ -212,7 +247,7 @@ impl Admission {
     pub fn review_overtaking<P>(&mut self, now: Instant, calls: &Slab<PendingCall<P>>) {
         let mut exclusive = self.queued.range((QueueClass::Hook, 0)..=(QueueClass::Exclusive, u64::MAX));
         let first = exclusive.next().filter(|_| !self.concurrent.is_empty());
-        let Some((&(_, sequence), key)) = first else {
+        let Some((&(_, sequence), Queued { key, .. })) = first else {
             self.overtaking = None;
             return;
         };
@@ -234,13 +269,20 @@ impl Admission {
 
     /// Whether a new call would fit the window beside all that are queued or in flight.
     pub fn has_room_for<P>(&self, call: &PendingCall<P>) -> bool {
+        let calls_for = |rank| self.loads.calls(rank) + self.queued_by_rank.get(&rank).unwrap_or(&0);
         self.gate == Gate::Open
+            && first_rank(&call.submission).is_none_or(|rank| calls_for(rank) < MAX_IN_FLIGHT)
             && self.size() + call.submission.size <= WINDOW
-            && self.in_flight.len() + self.queued.len() < MAX_IN_FLIGHT
+            && self.parts + call.submission.parts.len() <= MAX_IN_FLIGHT * self.loads.rank_count()
     }
 
     pub fn enqueue<P>(&mut self, key: CallKey, call: &PendingCall<P>) {
-        self.queued.insert((call.submission.queue(), call.sequence), key);
+        let (parts, first_rank) = (call.submission.parts.len(), first_rank(&call.submission));
+        self.queued.insert((call.submission.queue(), call.sequence), Queued { key, parts, first_rank });
+        self.parts += parts;
+        if let Some(rank) = first_rank {
+            *self.queued_by_rank.entry(rank).or_default() += 1;
+        }
         self.queued_size += call.submission.size;
     }
 
@@ -248,13 +290,13 @@ impl Admission {
     pub fn start<P>(&mut self, key: CallKey, call: &mut PendingCall<P>, chosen: Option<usize>) -> CallId {
         self.remove(call);
         self.sent += 1;
-        let id = CallId::new(self.sent, self.in_flight.vacant_key());
-        self.in_flight.insert((id, key));
+        let id = CallId::new(self.sent, self.loads.add(&mut call.submission, chosen));
+        self.in_flight.insert(id, key);
+        self.parts += call.submission.parts.len();
         if call.submission.scheduling.concurrent.is_some() {
             self.concurrent.insert(self.sent, key);
         }
         self.size_in_flight += call.submission.size_in_flight();
-        self.loads.add(&mut call.submission, chosen);
         call.stage = Stage::Sent(id);
         id
     }
@@ -264,12 +306,20 @@ impl Admission {
         let class = call.submission.class();
         match std::mem::replace(&mut call.stage, Stage::Over) {
             Stage::Queued => {
-                if self.queued.remove(&(call.submission.queue(), call.sequence)).is_some() {
+                if let Some(Queued { parts, first_rank, .. }) =
+                    self.queued.remove(&(call.submission.queue(), call.sequence))
+                {
+                    self.parts -= parts;
+                    if let Some(count) = first_rank.and_then(|rank| self.queued_by_rank.get_mut(&rank)) {
+                        *count -= 1;
+                    }
                     self.queued_size -= call.submission.size;
                 }
             }
             Stage::Sent(id) => {
-                self.in_flight.remove(id.slot());
+                self.in_flight.remove(&id);
+                self.parts -= call.submission.parts.len();
+                self.loads.release_slot(&call.submission, id.slot());
                 self.concurrent.remove(&id.sequence());
                 self.size_in_flight -= call.submission.size_in_flight();
                 self.last_ended = self.last_ended.max(id.sequence());
@@ -285,7 +335,6 @@ impl Admission {
 #[cfg(test)]
 mod tests {
     use super::super::fixtures::{call_to, concurrent_to, from_hook};
-    use super::super::submission::Submission;
     use super::*;
 
     /// The indices of the calls that go out, in their order.
@@ -336,6 +385,13 @@ mod tests {
         assert_eq!(sent(Gate::Open, [call_to(&[0]), from_hook(call_to(&[0]))]), [1, 0]);
         assert_eq!(sent(Gate::Shut, [from_hook(call_to(&[0]))]), []);
         assert_eq!(sent(Gate::Draining(1), [call_to(&[0]), from_hook(call_to(&[0]))]), [0]);
+    }
+
+    #[test]
+    fn each_rank_has_slots_of_its_own() {
+        let to = |ranks: &'static [usize]| (0..MAX_IN_FLIGHT).map(|_| call_to(ranks));
+        assert_eq!(sent(Gate::Open, to(&[0]).chain(to(&[1])).chain(to(&[0]))).len(), 2 * MAX_IN_FLIGHT);
+        assert_eq!(sent(Gate::Open, to(&[0, 1]).chain(to(&[1]))).len(), MAX_IN_FLIGHT);
     }
 
     #[test]

@@ -33,6 +33,8 @@ pub(super) struct Replies<P> {
     /// One for each part.
     results: PerRank<Option<P>>,
     outstanding: usize,
+    /// The parts before this one have all replied.
+    first_silent: usize,
     /// In order of arrival, each with its rank.
     pub failures: Vec<(usize, Failure)>,
     /// When the first came, unless it was the only one.
@@ -46,6 +48,7 @@ impl<P> Replies<P> {
         Self {
             results: (0..parts).map(|_| None).collect(),
             outstanding: parts,
+            first_silent: 0,
             failures: Vec::new(),
             first_at: None,
             lost_a_rank: false,
@@ -140,6 +143,9 @@ impl<P: Clone + Default> PendingCall<P> {
         };
         self.replies.results[part] = Some(kept);
         self.replies.outstanding -= 1;
+        while self.replies.results.get(self.replies.first_silent).is_some_and(Option::is_some) {
+            self.replies.first_silent += 1;
+        }
         Some(part)
     }
 
@@ -164,6 +170,7 @@ impl<P> PendingCall<P> {
 
     fn ranks(&self, have_replied: bool) -> impl Iterator<Item = usize> {
         let parts = self.submission.parts.iter().zip(&self.replies.results);
+        let parts = parts.skip(if have_replied { 0 } else { self.replies.first_silent });
         parts.filter(move |(_, result)| result.is_some() == have_replied).map(|(part, _)| part.rank)
     }
 
@@ -183,6 +190,11 @@ impl<P> PendingCall<P> {
 
     pub fn part_count(&self) -> usize {
         self.submission.parts.len()
+    }
+
+    /// Whether this rank has the call now.
+    pub fn is_running_on(&self, rank: usize) -> bool {
+        self.part_of(rank).and_then(|part| self.running_rank(part)).is_some()
     }
 
     /// The rank of this part, if that has the call now.

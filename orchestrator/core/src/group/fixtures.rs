@@ -92,19 +92,19 @@ pub fn loss_of(rank: usize) -> Report {
     Report::new(ErrorKind::WorkerLost, "died").on_rank(rank)
 }
 
-pub fn open_table(world_size: usize) -> CallTable<u32> {
+pub(super) fn open_table(world_size: usize) -> CallTable<u32> {
     let mut table = CallTable::new("g", world_size);
     table.admission.gate = Gate::Open;
     table
 }
 
-pub fn offer(table: &mut CallTable<u32>, submission: Submission<u32>) -> CallKey {
+pub(super) fn offer(table: &mut CallTable<u32>, submission: Submission<u32>) -> CallKey {
     let key = table.insert(submission);
     table.offer(key);
     key
 }
 
 /// The kind of the call's error, if it has one by now.
-pub fn error_of(table: &mut CallTable<u32>, key: CallKey) -> Option<ErrorKind> {
+pub(super) fn error_of(table: &mut CallTable<u32>, key: CallKey) -> Option<ErrorKind> {
     table.take_outcome(key).map(|(outcome, _)| outcome.unwrap_err().kind)
 }

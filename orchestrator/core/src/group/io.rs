@@ -40,9 +40,10 @@ impl GroupSettings {
 
     /// The ranks of one replica, or of all. They ascend.
     pub fn ranks_of(&self, replica: Option<usize>) -> Vec<usize> {
-        let axis = self.replicas();
-        let is_meant = |rank: &usize| replica.is_none_or(|replica| axis.coordinate(*rank) == replica);
-        (0..self.world_size).filter(is_meant).collect()
+        let Some(replica) = replica else { return (0..self.world_size).collect() };
+        let Axis { size, stride, .. } = self.replicas();
+        let firsts = (replica * stride..self.world_size).step_by(size * stride).filter(|_| replica < size);
+        firsts.flat_map(|first| first..first + stride).collect()
     }
 
     /// Of a call to whole replicas, which have so many ranks together.

@@ -109,7 +109,7 @@ impl<P: Clone + Default> Loss<'_, P> {
         let mut unanswered = Vec::new();
         for key in self.table.admission.in_flight() {
             let call = self.table.get(key);
-            let silent: Vec<usize> = call.silent_ranks().filter(|rank| ranks.contains(rank)).collect();
+            let silent: Vec<usize> = ranks.iter().copied().filter(|&rank| call.is_running_on(rank)).collect();
             // An object that is not whole yet is not built again, even if the replica had built its part.
             let is_half_built = call.submission.kind == CallKind::Build && call.part_of(ranks[0]).is_some();
             if !silent.is_empty() || is_half_built {

@@ -22,7 +22,7 @@ mod admission;
 mod blame;
 mod call;
 #[cfg(test)]
-mod fixtures;
+pub(crate) mod fixtures;
 mod hangs;
 mod hook_runs;
 mod io;

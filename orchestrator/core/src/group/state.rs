@@ -304,6 +304,10 @@ impl<P: Clone + Default> GroupState<P> {
         self.table.admission.has_in_flight()
     }
 
+    pub fn in_flight_count(&self) -> usize {
+        self.table.admission.in_flight_count()
+    }
+
     /// How many calls it remembers, and how many bytes of theirs count against the window.
     pub fn usage(&self) -> (usize, u64) {
         (self.table.len(), self.table.admission.size())

@@ -151,9 +151,15 @@ impl<P: Clone + Default> GroupWaits<'_, P> {
         if !admission.may_pass(call) {
             return self.gate_opened();
         }
-        let is_full = admission.readiness(call) == Readiness::NoRoom;
-        if is_full || admission.lacks_slot(call) {
-            let ends = Vec::from_iter(admission.in_flight().into_iter().map(|key| self.ended(key)));
+        let lacks_slot = admission.lacks_slot(call);
+        if lacks_slot || admission.readiness(call) == Readiness::NoRoom {
+            let mut in_the_way = admission.in_flight();
+            if lacks_slot && submission.scheduling.any.is_none() {
+                in_the_way.retain(|&key| {
+                    call.silent_ranks().any(|rank| self.table.get(key).part_of(rank).is_some())
+                });
+            }
+            let ends = Vec::from_iter(in_the_way.into_iter().map(|key| self.ended(key)));
             return vec![self.graph.any_of(ends)];
         }
         let Some(axis) = submission.scheduling.any else {

@@ -1,6 +1,6 @@
 //! The calls that have been sent and not answered, counted from what crosses the connections.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rankwise_core::group::WINDOW;
@@ -46,15 +46,15 @@ pub struct SentCall {
 
 #[derive(Clone, Default)]
 struct OnRank {
-    calls: usize,
+    /// Of the calls that it has.
+    slots: BTreeSet<usize>,
     /// When it last answered an exclusive call.
     last_answer: Duration,
     concurrent: BTreeMap<Function, usize>,
 }
 
 pub struct Traffic {
-    /// By slot.
-    calls: BTreeMap<usize, (CallId, SentCall)>,
+    calls: BTreeMap<CallId, SentCall>,
     ranks: Vec<OnRank>,
     size: u64,
     last_id: Option<CallId>,
@@ -77,8 +77,15 @@ impl Traffic {
         }
         for &rank in &call.ranks {
             let load = &mut self.ranks[rank];
-            check!(Limits, !call.needs_idle_ranks || load.calls == 0, "{id:?} goes to the busy rank {rank}");
-            load.calls += 1;
+            check!(
+                Limits,
+                !call.needs_idle_ranks || load.slots.is_empty(),
+                "{id:?} goes to the busy rank {rank}"
+            );
+            check!(Limits, load.slots.insert(id.slot()), "{id:?} takes a slot that is in use on rank {rank}");
+            if load.slots.len() == MAX_IN_FLIGHT {
+                cx.count(Section::Reached, "all slots in use");
+            }
             if let Some((function, limit)) = call.concurrent {
                 let running = load.concurrent.entry(function).or_default();
                 *running += 1;
@@ -88,29 +95,25 @@ impl Traffic {
                 check!(OneOrder, is_clear, "the exclusive {id:?} meets concurrent calls on rank {rank}");
             }
         }
-        let holder = self.calls.insert(id.slot(), (id, call));
-        check!(Limits, holder.is_none(), "{id:?} takes a slot that is in use");
-        if self.calls.len() == MAX_IN_FLIGHT {
-            cx.count(Section::Reached, "all slots in use");
-        }
+        self.calls.insert(id, call);
     }
 
     pub fn number_of(&self, id: CallId) -> Option<CallNumber> {
-        self.calls.get(&id.slot()).filter(|(holder, _)| *holder == id)?.1.number
+        self.calls.get(&id)?.number
     }
 
     pub fn is_on_rank(&self, id: CallId, rank: usize) -> bool {
-        self.calls.get(&id.slot()).is_some_and(|(holder, call)| *holder == id && call.ranks.contains(&rank))
+        self.calls.get(&id).is_some_and(|call| call.ranks.contains(&rank))
     }
 
     pub fn on_cancelled(&mut self, id: CallId, rank: usize) {
-        if let Some((_, call)) = self.calls.get_mut(&id.slot()).filter(|(holder, _)| *holder == id) {
+        if let Some(call) = self.calls.get_mut(&id) {
             call.cancelled_on.push(rank);
         }
     }
 
     pub fn check_cancelled(&self, number: CallNumber) {
-        for (_, call) in self.calls.values().filter(|(_, call)| call.number == Some(number)) {
+        for call in self.calls.values().filter(|call| call.number == Some(number)) {
             let untold = call.ranks.iter().find(|rank| !call.cancelled_on.contains(rank));
             check!(
                 Cancelled,
@@ -122,10 +125,10 @@ impl Traffic {
 
     /// Returns whether the call's last rank has now answered.
     pub fn on_answered(&mut self, now: Duration, id: CallId, rank: usize) -> bool {
-        let Some((_, call)) = self.calls.get_mut(&id.slot()) else { return false };
+        let Some(call) = self.calls.get_mut(&id) else { return false };
         let Some(at) = call.ranks.iter().position(|&silent| silent == rank) else { return false };
         call.ranks.remove(at);
-        self.ranks[rank].calls -= 1;
+        self.ranks[rank].slots.remove(&id.slot());
         if let Some((function, _)) = call.concurrent {
             *self.ranks[rank].concurrent.entry(function).or_default() -= 1;
         } else {
@@ -135,42 +138,39 @@ impl Traffic {
             return false;
         }
         self.size -= call.size;
-        self.calls.remove(&id.slot());
+        self.calls.remove(&id);
         true
     }
 
     pub fn on_disconnected(&mut self, now: Duration, rank: usize) {
-        let ids: Vec<CallId> = self.calls.values().map(|&(id, _)| id).collect();
+        let ids: Vec<CallId> = self.calls.keys().copied().collect();
         for id in ids {
             self.on_answered(now, id, rank);
         }
     }
 
     pub fn on_item(&mut self, now: Duration, id: CallId) {
-        if let Some((_, call)) = self.calls.get_mut(&id.slot()) {
+        if let Some(call) = self.calls.get_mut(&id) {
             call.last_news = now;
         }
     }
 
     /// Since when the rank can have been at this call, with nothing to show for it. `None` if it does not have it.
     pub fn running_since(&self, id: CallId, rank: usize) -> Option<Duration> {
-        let (_, call) = self
-            .calls
-            .get(&id.slot())
-            .filter(|(holder, call)| *holder == id && call.ranks.contains(&rank))?;
+        let call = self.calls.get(&id).filter(|call| call.ranks.contains(&rank))?;
         if call.concurrent.is_some() {
             return Some(call.last_news);
         }
-        let is_ahead = |(other, call): &(CallId, SentCall)| *other < id && call.ranks.contains(&rank);
-        (!self.calls.values().any(is_ahead)).then(|| call.last_news.max(self.ranks[rank].last_answer))
+        let is_ahead = |(_, call): (_, &SentCall)| call.ranks.contains(&rank);
+        (!self.calls.range(..id).any(is_ahead)).then(|| call.last_news.max(self.ranks[rank].last_answer))
     }
 
     pub fn is_idle(&self, rank: usize) -> bool {
-        self.ranks[rank].calls == 0
+        self.ranks[rank].slots.is_empty()
     }
 
     pub fn check_empty(&self) {
-        if let Some((id, call)) = self.calls.values().next() {
+        if let Some((id, call)) = self.calls.first_key_value() {
             violation!(Ends, "ranks {:?} never answer {id:?}, call {:?}", call.ranks, call.number);
         }
     }
