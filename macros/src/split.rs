@@ -93,6 +93,13 @@ pub fn derive(input: &DeriveInput) -> Result<TokenStream> {
                 ::core::result::Result::Ok(Self { #(#members: #fields.join(#locals)?),* })
             }
 
+            fn __copy_part(&self, __items: ::core::ops::Range<usize>) -> ::core::option::Option<Self> {
+                let __count = ::core::option::Option::unwrap_or(::core::result::Result::ok(::rankwise::Split::item_count(self))?, 0);
+                ::core::option::Option::Some(Self {
+                    #(#members: #fields.copy_part(#tallies, ::core::clone::Clone::clone(&__items), __count)?),*
+                })
+            }
+
             fn __has_whole_field(&self) -> bool {
                 #(#fields.has_whole(#tallies))||*
             }

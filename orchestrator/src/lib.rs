@@ -33,6 +33,10 @@
 // Without the command, the parts of the head and the agent that only it starts are unused.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
+// For the macros, in unit tests.
+#[cfg(test)]
+extern crate self as rankwise;
+
 mod api;
 mod batch;
 mod boot;

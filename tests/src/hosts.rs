@@ -71,7 +71,13 @@ impl Hosts {
             ));
             ip(&format!(
                 "-n {namespace} address add {address}/{} dev eth0",
-                if ipv6 { "64 nodad" } else { "24" }
+                if ipv6 {
+                    "64 nodad"
+                } else if count < 255 {
+                    "24"
+                } else {
+                    "16"
+                }
             ));
             ip(&format!("-n {namespace} link set eth0 up"));
             // Another trap, as on Debian: a host's own name is a loopback address.
@@ -97,7 +103,11 @@ impl Hosts {
 
     /// A host's address.
     pub fn address(&self, host: usize) -> String {
-        if self.ipv6 { format!("fd77::{}", host + 1) } else { format!("10.77.0.{}", host + 1) }
+        if self.ipv6 {
+            format!("fd77::{}", host + 1)
+        } else {
+            format!("10.77.{}.{}", (host + 1) / 256, (host + 1) % 256)
+        }
     }
 
     /// A folder for the test's own files.

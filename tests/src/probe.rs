@@ -59,6 +59,10 @@ pub enum Act {
     Reduce(usize),
     /// As `Reduce`, on integers.
     ReduceIntegers(usize),
+    /// Sums so many `bf16`s whose sum depends on their order, and checks every bit.
+    ReduceInOrder(usize),
+    /// Gathers and broadcasts texts of this length, and checks them.
+    ShareValues(usize),
     /// Enters a barrier.
     Barrier,
     /// Waits for a number from this rank.
@@ -174,6 +178,8 @@ impl Act {
                 assert!(values.iter().all(|&sum| sum == ctx.world_size() as f32));
             }
             Self::ReduceIntegers(len) => ctx.comm().all_reduce(&mut vec![1_i32; *len], ReduceOp::Sum)?,
+            Self::ReduceInOrder(len) => crate::reference::reduce_in_order(&ctx.comm(), *len)?,
+            Self::ShareValues(len) => crate::reference::share_values(&ctx.comm(), *len)?,
             Self::Barrier => ctx.comm().barrier()?,
             Self::Receive(from) => ctx.comm().recv(&mut [0_u8], *from)?,
             Self::Across(first, second) => {

@@ -48,3 +48,23 @@ pub fn descriptors(pid: u32) -> Vec<String> {
 pub fn is_stopped(pid: u32) -> bool {
     std::fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| status.contains("State:\tT"))
 }
+
+/// The most memory that it has had.
+pub fn peak_mib(pid: u32) -> f64 {
+    status_field(pid, "VmHWM").unwrap() as f64 / 1024.0
+}
+
+/// The time that all threads of these processes have spent on a core.
+pub fn cpu_time(pids: &[u32]) -> std::time::Duration {
+    // The kernel adds to a running thread's time only now and then, and when that yields.
+    std::thread::yield_now();
+    let threads =
+        pids.iter().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten());
+    let stats = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
+    stats.map(|stat| std::time::Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())).sum()
+}
+
+/// Its memory mappings, a line for each.
+pub fn maps(pid: u32) -> String {
+    fs::read_to_string(format!("/proc/{pid}/maps")).unwrap()
+}

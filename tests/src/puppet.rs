@@ -20,6 +20,8 @@ use crate::{PATIENCE, eventually, processes};
 pub enum Order {
     /// Starts a cluster from this YAML.
     Start(String),
+    /// Has the driver send calls to so many other nodes at most, which forward them to the rest.
+    LimitRelays(usize),
     /// Spawns a probe in this role, to which later orders go.
     Spawn(String, Option<Act>),
     /// Sends later orders to the probe that was spawned as this one in turn.

@@ -112,6 +112,34 @@ pub fn exercise(comm: &Comm, seed: u64, len: usize) -> Result<(), Error> {
     Ok(())
 }
 
+/// One large all-reduce, for which [`exercise`] would take long.
+///
+/// # Errors
+/// When it fails. A wrong result panics.
+pub fn reduce_in_order(comm: &Comm, len: usize) -> Result<(), Error> {
+    const PERIOD: usize = 1009;
+    let value = |rank: usize, at: usize| bf16::from_f32(((rank * PERIOD + at) as f32).tan().powi(5));
+    let repeated = |period: Vec<bf16>| period.repeat(len.div_ceil(PERIOD))[..len].to_vec();
+    let mean = |at| bf16::reduce_plainly((0..comm.size()).map(|rank| value(rank, at)), ReduceOp::Mean);
+    let mut data = repeated((0..PERIOD).map(|at| value(comm.rank(), at)).collect());
+    comm.all_reduce(&mut data, ReduceOp::Mean)?;
+    assert!(data == repeated((0..PERIOD).map(mean).collect()));
+    Ok(())
+}
+
+/// Values that may be too large for a collective's first round.
+///
+/// # Errors
+/// When a collective fails. A wrong result panics.
+pub fn share_values(comm: &Comm, len: usize) -> Result<(), Error> {
+    let text = |rank: usize| char::from(b'0' + rank as u8 % 64).to_string().repeat(len);
+    assert!(comm.all_gather_values(&text(comm.rank()))?.into_iter().eq((0..comm.size()).map(text)));
+    let mut value = text(comm.rank()).repeat(60);
+    comm.broadcast_value(&mut value, comm.size() - 1)?;
+    assert!(value == text(comm.size() - 1).repeat(60));
+    Ok(())
+}
+
 /// Seeds and lengths for one group: every type, lengths from 0, and some that take several rounds.
 pub fn cases(ranks: usize) -> Vec<(u64, usize)> {
     let mut rng = Rng::with_seed(ranks as u64);

@@ -13,5 +13,6 @@ pub mod node;
 pub mod placement;
 pub mod plan;
 pub mod recent_spans;
+pub mod relay;
 pub mod rendezvous;
 pub mod stacks;

@@ -10,16 +10,17 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use rankwise_proto::encoding::{decode_message, encode_message};
-use rankwise_proto::error::{Error, ErrorKind, error};
+use rankwise_proto::error::Error;
 use rankwise_proto::ids::RemoteId;
-use rankwise_transport::payload::{Decoder, Payload, attachments, stubs};
+use rankwise_transport::payload::{Decoder, Numbers, Payload, attachments, stubs};
 use rankwise_transport::runtime::block_thread_on;
 use rankwise_worker::invocation::to_completion;
-use rankwise_worker::remote::{Piece, RemoteHandle, Stored, fetch};
+use rankwise_worker::remote::{AnyVec, Piece, RemoteHandle, Stored, fetch, fetch_numbers, unreadable};
 use rankwise_worker::value::Value;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::batch::split::{Split, SplitError, check_sizes, ranges};
+use crate::batch::stored::StoredBatch;
 
 /// A reference to a value that stays on the worker that made it.
 ///
@@ -65,30 +66,6 @@ impl<T: Value> Stored for Single<T> {
     }
 }
 
-/// Absent after a `Split` that failed.
-struct Batch<T>(Mutex<Option<T>>, usize);
-
-impl<T: Value + Split> Stored for Batch<T> {
-    fn encode(&self, items: Option<Range<usize>>) -> Result<Payload, String> {
-        let (mut slot, len) = (self.0.lock(), self.1);
-        let lost = || "an earlier try to cut it failed".to_owned();
-        let Some(items) = items.filter(|items| *items != (0..len)) else {
-            return Payload::of(slot.as_ref().ok_or_else(lost)?).map_err(|cause| cause.to_string());
-        };
-        let after =
-            len.checked_sub(items.end).filter(|_| items.start <= items.end).ok_or("it has no such items")?;
-        // Cut and joined again, so that it need not be `Clone`.
-        let parts = slot
-            .take()
-            .ok_or_else(lost)?
-            .cut(&[items.start, items.len(), after])
-            .map_err(|cause| cause.to_string())?;
-        let encoded = parts.get(1).map(Payload::of);
-        *slot = Some(T::join(parts).map_err(|cause| cause.to_string())?);
-        encoded.ok_or_else(lost)?.map_err(|cause| cause.to_string())
-    }
-}
-
 impl<T> Remote<T> {
     pub(crate) fn of(pieces: Vec<Piece>) -> Self {
         Self { pieces, value: PhantomData }
@@ -109,9 +86,7 @@ impl<T: Value> Remote<T> {
 
     /// `join` is also told whether Python took the value for a batch.
     fn gather(&self, join: impl FnOnce(Vec<T>, bool) -> Result<T, SplitError> + Send + 'static) -> Fetch<T> {
-        let trouble = |cause: &dyn fmt::Display| {
-            error(ErrorKind::Method, format!("a `Remote` cannot be read: {cause}"))
-        };
+        let trouble = |cause: &dyn fmt::Display| Error::from(*unreadable(cause));
         let fetched = fetch(self.pieces.clone());
         let is_batch = self.pieces.iter().any(|piece| piece.items.is_some());
         let value = async move {
@@ -131,7 +106,7 @@ impl<T: Value + Split> Remote<T> {
     pub fn new(batch: T) -> Self {
         match batch.item_count() {
             Ok(Some(len)) => Self::of(vec![Piece {
-                handle: RemoteHandle::store(Batch(Mutex::new(Some(batch)), len)),
+                handle: RemoteHandle::store(StoredBatch::new(batch, len)),
                 items: Some(0..len),
             }]),
             _ => Self::whole(batch),
@@ -141,6 +116,18 @@ impl<T: Value + Split> Remote<T> {
     /// Copies the items that this refers to into this process. A [`Buffer`](rankwise_worker::buffer::Buffer) in one piece on this
     /// machine is shared instead.
     pub fn fetch(&self) -> Fetch<T> {
+        if Numbers::are::<T>()
+            && let Ok(empty) = T::join(Vec::new())
+        {
+            let decode =
+                |decoder: &mut Decoder| Ok(Box::new(decoder.take_from_any_language::<T>()?) as AnyVec);
+            let fetched = fetch_numbers(self.pieces.clone(), Box::new(empty), decode);
+            let typed =
+                |values: AnyVec| *values.downcast().expect("it should have the type that it was given");
+            return Fetch(
+                fetched.map(move |fetched| fetched.map(typed).map_err(|report| Error::from(*report))).boxed(),
+            );
+        }
         self.gather(|parts, is_python_batch| {
             if is_python_batch && parts.iter().any(T::__has_whole_field) {
                 return Err(SplitError::new(
@@ -255,7 +242,7 @@ impl de::Visitor<'_> for StubReader {
 
 /// A [`Remote`]'s value on its way. Await it, or block on it with [`Fetch::wait`].
 ///
-/// It fails with [`ErrorKind::WorkerLost`] if an owner is gone.
+/// It fails with [`ErrorKind::WorkerLost`](rankwise_proto::error::ErrorKind::WorkerLost) if an owner is gone.
 #[must_use = "nothing is fetched until this is awaited, or `wait` is called"]
 pub struct Fetch<T>(BoxFuture<'static, Result<T, Error>>);
 

@@ -1,5 +1,6 @@
 //! Columns that must agree on their number of items: a call's arguments, or the fields of a `#[derive(Split)]`.
 
+use std::ops::Range;
 use std::vec::IntoIter;
 
 use rankwise_proto::schema::Name;
@@ -70,6 +71,8 @@ pub struct Field<T> {
     cut: Cutter<T>,
     join: fn(Vec<T>) -> Result<T, SplitError>,
     has_whole: fn(&T) -> bool,
+    /// It is also given the number of items in all.
+    copy_part: fn(&T, Range<usize>, usize) -> Option<T>,
 }
 
 type Cutter<T> = fn(&str, T, &[usize]) -> Result<Vec<T>, SplitError>;
@@ -81,6 +84,7 @@ impl Field<()> {
             name,
             measure: |name, column| Measure::items(name.into(), column),
             cut: cut_exactly,
+            copy_part: |column, items, _| column.__copy_part(items),
             join: T::join,
             has_whole: T::__has_whole_field,
         }
@@ -92,6 +96,10 @@ impl Field<()> {
             name,
             measure: |name, column| {
                 Ok(Measure::Values(name.into(), column.item_count().map_err(blame(name))?.unwrap_or(0)))
+            },
+            copy_part: |column, items, count| {
+                let width = column.item_count().ok()?.unwrap_or(0).checked_div(count).unwrap_or(0);
+                column.__copy_part(items.start * width..items.end * width)
             },
             cut: |name, column, sizes| {
                 let width = column.item_count()?.unwrap_or(0).checked_div(sizes.iter().sum()).unwrap_or(0);
@@ -108,6 +116,7 @@ impl Field<()> {
             name,
             measure: |_, _| Ok(Measure::Any),
             has_whole: |_| true,
+            copy_part: |value, _, _| Some(value.clone()),
             cut: |_, value, sizes| Ok(vec![value; sizes.len()]),
             join: |parts| {
                 parts.into_iter().next().ok_or_else(|| SplitError::new("there are no parts to join"))
@@ -121,6 +130,11 @@ impl<T> Field<T> {
     /// Whether it is `#[whole]`, or has such a field.
     pub fn has_whole(&self, column: &T) -> bool {
         (self.has_whole)(column)
+    }
+
+    /// A copy of some of `count` items, if its type allows one.
+    pub fn copy_part(self, column: &T, items: Range<usize>, count: usize) -> Option<T> {
+        (self.copy_part)(column, items, count)
     }
 
     /// See [`Split::item_count`].

@@ -4,3 +4,4 @@ pub(crate) mod arguments;
 pub(crate) mod collect;
 pub(crate) mod columns;
 pub(crate) mod split;
+pub(crate) mod stored;

@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rankwise_proto::element::Element;
+use rankwise_transport::payload::Numbers;
 use rankwise_worker::buffer::Buffer;
 
 /// Why a batch could not be cut or joined.
@@ -66,6 +68,12 @@ pub trait Split: Sized {
     fn __has_whole_field(&self) -> bool {
         false
     }
+
+    /// A copy of these items, if the type is known to allow one. They are within the batch.
+    #[doc(hidden)]
+    fn __copy_part(&self, _items: Range<usize>) -> Option<Self> {
+        None
+    }
 }
 
 pub(crate) fn check_sizes(len: usize, sizes: &[usize]) -> Result<(), SplitError> {
@@ -103,6 +111,10 @@ impl<T> Split for Vec<T> {
         parts.for_each(|mut part| whole.append(&mut part));
         Ok(whole)
     }
+
+    fn __copy_part(&self, items: Range<usize>) -> Option<Self> {
+        Numbers::behind(&self)?.part(items)?.to_vec()
+    }
 }
 
 impl<T: Element> Split for Buffer<T> {
@@ -118,10 +130,14 @@ impl<T: Element> Split for Buffer<T> {
     fn join(parts: Vec<Self>) -> Result<Self, SplitError> {
         Ok(Self::concat(&parts))
     }
+
+    fn __copy_part(&self, items: Range<usize>) -> Option<Self> {
+        self.get(items.clone()).map(|_| self.slice(items))
+    }
 }
 
 /// Where parts of these sizes lie.
-pub(crate) fn ranges(sizes: &[usize]) -> impl Iterator<Item = std::ops::Range<usize>> {
+pub(crate) fn ranges(sizes: &[usize]) -> impl Iterator<Item = Range<usize>> {
     sizes.iter().scan(0, |end, size| Some(std::mem::replace(end, *end + size)..*end))
 }
 
@@ -184,5 +200,9 @@ impl<T: Split> Split for Option<T> {
 
     fn __has_whole_field(&self) -> bool {
         self.as_ref().is_some_and(T::__has_whole_field)
+    }
+
+    fn __copy_part(&self, items: Range<usize>) -> Option<Self> {
+        self.as_ref().map_or(Some(None), |batch| batch.__copy_part(items).map(Some))
     }
 }

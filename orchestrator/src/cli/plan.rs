@@ -57,6 +57,7 @@ impl<'a> Rows<'a> {
                 group,
                 &placed.placements,
                 move |_| inventory,
+                |_| true,
             )
             .map(|setup| {
                 let row = Row {

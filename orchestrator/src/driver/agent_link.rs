@@ -40,6 +40,8 @@ type Watcher = Box<dyn Fn(NodeEvent) + Send>;
 
 pub(crate) struct AgentLink {
     pub contact: NodeContact,
+    /// Where it was reached, unless it is on this machine.
+    pub address: Option<SocketAddr>,
     token: Option<Token>,
     liveness: Duration,
     sender: Sender<ToAgent>,
@@ -57,13 +59,14 @@ pub(crate) struct AgentLink {
 
 impl AgentLink {
     pub(super) fn new(
-        contact: NodeContact,
+        (contact, address): (NodeContact, Option<SocketAddr>),
         token: Option<Token>,
         liveness: Duration,
         sender: Sender<ToAgent>,
     ) -> Self {
         Self {
             contact,
+            address,
             token,
             liveness,
             sender,

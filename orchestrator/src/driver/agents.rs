@@ -120,13 +120,13 @@ impl Agents {
         let linking = async {
             let hello = Hello::Control(Box::new(JobSpec { node: contact.id, ..self.spec.clone() }));
             let connection = greet(dial(&contact, self.token(), liveness).await?, &hello).await?;
-            Ok(timeout(HANDSHAKE_TIMEOUT, link::establish(connection, Side::Client))
-                .await
-                .map_err(io::Error::from)??)
+            let address = connection.peer_ip().zip(contact.port).map(SocketAddr::from);
+            let linked = timeout(HANDSHAKE_TIMEOUT, link::establish(connection, Side::Client)).await;
+            Ok((linked.map_err(io::Error::from)??, address))
         };
-        let (sender, inbox) = linking.await.map_err(unreachable)?;
+        let ((sender, inbox), address) = linking.await.map_err(unreachable)?;
         sender.watch(self.spec.liveness_timeout);
-        let link = Arc::new(AgentLink::new(contact, self.token.clone(), liveness, sender));
+        let link = Arc::new(AgentLink::new((contact, address), self.token.clone(), liveness, sender));
         let served = link.clone();
         tokio::spawn(async move {
             on_panic(self.serve(&served, inbox), || {

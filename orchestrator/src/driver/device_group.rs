@@ -1,8 +1,8 @@
 //! A device group in a running job: its state machine, and the supervisor that acts for it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use ractor::ActorCell;
@@ -34,8 +34,6 @@ pub(crate) struct DeviceGroup {
     current: CurrentLaunch,
     /// If so, its size is that of its places, and `shared` knows nothing of its ranks.
     runs_scripts: AtomicBool,
-    /// As it was when it was first needed.
-    pub(super) most_ranks_on_a_node: OnceLock<u64>,
 }
 
 impl DeviceGroup {
@@ -77,7 +75,6 @@ impl DeviceGroup {
             supervisor: supervisor.get_cell(),
             current,
             runs_scripts: AtomicBool::new(false),
-            most_ranks_on_a_node: OnceLock::new(),
         }))
     }
 

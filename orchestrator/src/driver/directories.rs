@@ -1,7 +1,6 @@
 //! Where each group's ranks listen, for the workers that ask.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
@@ -11,40 +10,13 @@ use rankwise_proto::messages::directory::{Directory, Found, Listing};
 use rankwise_proto::messages::peer::Blame;
 use rankwise_proto::resources::{GroupSpec, Roles};
 
-enum Listings {
-    Absent,
-    Gathering(LaunchId, BTreeMap<usize, Listing>),
-    Complete(Arc<Directory>),
-}
-
 struct GroupListing {
     roles: Roles,
     world_size: usize,
-    ranks: Listings,
+    /// Absent while the group has no processes.
+    directory: Option<Directory>,
     /// Its latest, with its number among the job's.
     loss: Option<(u64, Report)>,
-}
-
-impl GroupListing {
-    fn forget(&mut self, is_gone: impl Fn(usize) -> bool) {
-        if let Listings::Complete(directory) = &self.ranks {
-            self.ranks =
-                Listings::Gathering(directory.launch, directory.ranks.iter().cloned().enumerate().collect());
-        }
-        if let Listings::Gathering(_, listings) = &mut self.ranks {
-            listings.retain(|&rank, _| !is_gone(rank));
-        }
-    }
-
-    fn complete_if_whole(&mut self, group: &str) {
-        if let Listings::Gathering(launch, listings) = &mut self.ranks
-            && listings.len() == self.world_size
-        {
-            let ranks = std::mem::take(listings).into_values().collect();
-            self.ranks =
-                Listings::Complete(Arc::new(Directory { group: group.to_owned(), launch: *launch, ranks }));
-        }
-    }
 }
 
 #[derive(Default)]
@@ -58,7 +30,7 @@ impl Directories {
         let entry = GroupListing {
             roles: group.roles.clone(),
             world_size: group.demand.world_size(),
-            ranks: Listings::Absent,
+            directory: None,
             loss: None,
         };
         self.groups.lock().insert(group.name().to_owned(), entry);
@@ -71,8 +43,13 @@ impl Directories {
     /// Forgets the group's ranks. With a launch, it starts to gather that one's.
     pub fn reset(&self, group: &str, launch: Option<LaunchId>) {
         if let Some(entry) = self.groups.lock().get_mut(group) {
-            entry.ranks =
-                launch.map_or(Listings::Absent, |launch| Listings::Gathering(launch, BTreeMap::new()));
+            let world_size = entry.world_size;
+            entry.directory = launch.map(|launch| Directory {
+                group: group.to_owned(),
+                launch,
+                world_size,
+                ranks: BTreeMap::new(),
+            });
         }
     }
 
@@ -81,8 +58,10 @@ impl Directories {
         if let Some(entry) = self.groups.lock().get_mut(group).filter(|entry| entry.world_size != world_size)
         {
             entry.world_size = world_size;
-            entry.forget(|rank| rank >= world_size);
-            entry.complete_if_whole(group);
+            if let Some(directory) = &mut entry.directory {
+                directory.world_size = world_size;
+                directory.ranks.retain(|rank, _| *rank < world_size);
+            }
         }
     }
 
@@ -95,18 +74,19 @@ impl Directories {
 
     /// Waits for these ranks to be listed again.
     pub fn reopen(&self, group: &str, replaced: &[usize]) {
-        if let Some(entry) = self.groups.lock().get_mut(group) {
-            entry.forget(|rank| replaced.contains(&rank));
-            entry.complete_if_whole(group);
+        if let Some(GroupListing { directory: Some(directory), .. }) = self.groups.lock().get_mut(group) {
+            for rank in replaced {
+                directory.ranks.remove(rank);
+            }
         }
     }
 
     pub fn list(&self, group: &str, rank: usize, listing: Listing) {
-        if let Some(entry) = self.groups.lock().get_mut(group).filter(|entry| rank < entry.world_size)
-            && let Listings::Gathering(_, listings) = &mut entry.ranks
+        if let Some(GroupListing { directory: Some(directory), .. }) = self.groups.lock().get_mut(group)
+            && rank < directory.world_size
+            && !directory.is_whole()
         {
-            listings.insert(rank, listing);
-            entry.complete_if_whole(group);
+            directory.ranks.insert(rank, listing);
         }
     }
 
@@ -145,8 +125,8 @@ impl Directories {
         })
     }
 
-    /// The group that serves `role`, or else the asker's `own`.
-    pub fn find(&self, own: &str, role: Option<&str>) -> Found {
+    /// These ranks of the group that serves `role`, or else of the asker's `own`.
+    pub fn find(&self, own: &str, role: Option<&str>, ranks: &[usize]) -> Found {
         let groups = self.groups.lock();
         let serving = |role: &str| {
             let named =
@@ -154,8 +134,8 @@ impl Directories {
             named.or_else(|| groups.iter().find(|(_, entry)| entry.roles == Roles::Every))
         };
         match role.map_or_else(|| groups.get_key_value(own), serving) {
-            Some((_, GroupListing { ranks: Listings::Complete(directory), .. })) => {
-                Found::Running(directory.clone())
+            Some((_, GroupListing { directory: Some(directory), .. })) if directory.lists(ranks) => {
+                Found::Running(directory.excerpt(ranks))
             }
             Some((name, _)) => Found::Idle(name.clone()),
             None => Found::Unknown(format!(

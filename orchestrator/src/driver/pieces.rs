@@ -75,22 +75,12 @@ fn check<'a>(
     let max_message = group.services.settings.max_message;
     let Failure { kind, message, .. } = if size > max_message {
         Failure::too_large("the arguments take", size, max_message)
-    } else if references > 0 && references_size * ranks_in_one_frame(group) > MAX_REFERENCES_SIZE {
+    } else if references_size > MAX_REFERENCES_SIZE {
         Failure::too_many_references("the arguments have", references)
     } else {
         return Ok(size);
     };
     Err(Box::new(Report { rank, ..Report::new(kind, message) }))
-}
-
-/// A frame to another machine has the references of all the group's ranks there.
-fn ranks_in_one_frame(group: &DeviceGroup) -> u64 {
-    if group.services.is_one_machine {
-        return 1;
-    }
-    *group.most_ranks_on_a_node.get_or_init(|| {
-        group.services.ranks_by_node().into_values().max().unwrap_or(1).min(group.world_size()) as u64
-    })
 }
 
 /// Gives what it takes in a header.

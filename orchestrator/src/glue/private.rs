@@ -12,6 +12,7 @@ pub use crate::batch::arguments::{Arguments, Packer};
 pub use crate::batch::columns::{Field, common_count};
 #[cfg(feature = "cli")]
 pub use crate::cli::main as cli;
+pub use crate::driver::supervisor::limit_relays;
 pub use crate::glue::checks::{
     Fallible, NO_ROLES, by_default, constructed, has_role, roles_or_default, snapshot_functions,
 };

@@ -67,6 +67,7 @@ impl Puppet {
                     .push(ProbeGroup::spawn_in(self.cluster.as_ref().expect("a cluster"), &role, act).await?);
                 self.turn = self.probes.len() - 1;
             }
+            Order::LimitRelays(most) => rankwise::__private::limit_relays(most),
             Order::Turn(turn) => self.turn = turn,
             Order::Facts => return Ok(json!(probe().facts().await?)),
             Order::Act(act) | Order::ActOrFail(act) => probe().act(act).await?,

@@ -97,12 +97,15 @@ fn a_tree_of_two_levels_gives_sums_and_verdicts() {
     driver.order(&act(sum()));
     for odd in [GpuAct::Sum(4).in_group(), Act::Barrier, Act::All(vec![])] {
         let failure = driver.fail(&act(sum().except(34, odd)));
-        assert!(
-            failure.rank == Some(34) || failure.text.contains("where rank 34 entered"),
-            "{}",
-            failure.text
-        );
+        assert_eq!(failure.rank, Some(34), "{}", failure.text);
     }
-    assert_says!(driver.fail(&act(Act::Barrier.except(34, sum()))).text, "entered NCCL all_reduce");
+    // Rank 1 has children, whose tallies it passes on.
+    for (odd, usual, instead) in
+        [(34, Act::Barrier, sum()), (1, Act::Barrier, sum()), (0, sum(), Act::Barrier)]
+    {
+        let failure = driver.fail(&act(usual.except(odd, instead)));
+        assert_eq!(failure.rank, Some(odd), "{}", failure.text);
+        assert_says!(failure.text, "where 35 of the 36 ranks entered");
+    }
     driver.order(&act(sum()));
 }

@@ -5,6 +5,7 @@ mod dashboard;
 mod data;
 mod elastic;
 mod faults;
+mod forwarding;
 mod handles;
 mod kubernetes;
 mod launchers;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rankwise::{Cluster, Config, Context, Device, Error, ErrorKind, GroupConfig, ReduceOp, worker};
 use rankwise_tests::probe::{Act, ProbeGroup};
 use rankwise_tests::puppet::{Order, yaml};
-use rankwise_tests::{assert_says, cpu, reference, start};
+use rankwise_tests::{assert_says, cpu, processes, reference, start};
 
 use crate::puppet;
 
@@ -18,6 +18,42 @@ async fn every_collective_matches_its_reference_on_one_to_seven_ranks() {
         }
     }
     reference::exercise(&Context::solo().comm(), 1, 5).unwrap();
+}
+
+#[rankwise::test]
+async fn more_ranks_compare_over_a_tree_and_many_pass_their_data_on() {
+    for ranks in [9, 67] {
+        let (_cluster, probe) = start(cpu(ranks, 0)).await;
+        probe.act(Act::Reduce(1)).await.unwrap();
+        let lanes = |pid| processes::maps(pid).matches("rankwise-lane").count();
+        let facts = probe.facts().await.unwrap();
+        // Each has one to the driver.
+        assert_eq!(facts.iter().map(|rank| lanes(rank.pid) - 1).sum::<usize>(), 2 * (ranks - 1));
+        for (seed, len) in [(10, 0), (8, 1), (1, 70), (11, 20_000 / ranks * 7)] {
+            probe.act(Act::Exercise(seed, len)).await.unwrap();
+        }
+        probe.act(Act::ShareValues(20_000)).await.unwrap();
+        probe.act(Act::Reduce(30_000)).await.unwrap();
+        assert!(facts[3..].iter().all(|rank| lanes(rank.pid) <= 2 + 2 * 7));
+
+        let faults = [
+            (
+                0,
+                Act::Barrier,
+                format!("entered barrier as collective 1, where {} of the {ranks} ranks", ranks - 1),
+            ),
+            (1, Act::All(vec![]), "returned without joining collective 1".to_owned()),
+            (ranks - 1, Act::Reduce(900_000), "entered all_reduce (Sum) of 900000 f32".to_owned()),
+            (ranks - 2, Act::Fail, "the disk is full".to_owned()),
+            (ranks - 3, Act::Kill, "SIGKILL".to_owned()),
+        ];
+        for (rank, instead, says) in faults {
+            probe.act(Act::Reduce(3)).await.unwrap();
+            let error = probe.act(Act::Reduce(3).except(rank, instead)).await.unwrap_err();
+            assert_eq!(error.rank(), Some(rank), "{error}");
+            assert_says!(error, &says);
+        }
+    }
 }
 
 #[rankwise::test]
@@ -68,13 +104,18 @@ async fn a_rank_that_dies_in_a_collective_is_the_cause_and_the_restart_has_a_com
 
 #[test]
 fn a_slow_rank_is_waited_for_and_named() {
-    let (mut driver, folder) = (puppet(&[]), tempfile::tempdir().unwrap());
-    let go = folder.path().join("go");
-    driver.bring_up(&yaml("device: CPU, ranks: 3", "straggler_warning: 100ms"));
-    driver.order(&Order::Begin(Act::Await(go.clone()).on(2).then(Act::Reduce(3))));
-    driver.await_output("for rank 2 of group `default` in collective 1, all_reduce");
-    std::fs::write(go, "").unwrap();
-    driver.order(&Order::Join);
+    for ranks in [3, 9] {
+        let (mut driver, folder) = (puppet(&[]), tempfile::tempdir().unwrap());
+        let go = folder.path().join("go");
+        driver.bring_up(&yaml(&format!("device: CPU, ranks: {ranks}"), "straggler_warning: 100ms"));
+        driver.order(&Order::Begin(Act::Await(go.clone()).on(2).then(Act::Reduce(3))));
+        driver.await_output("for rank 2 of group `default` in collective 1, all_reduce");
+        if ranks == 9 {
+            driver.await_output("for rank 0 of group `default`, which waits too, in collective 1");
+        }
+        std::fs::write(go, "").unwrap();
+        driver.order(&Order::Join);
+    }
 }
 
 const TWO_GROUPS: &str = "rankwise: {straggler_warning: 100ms}\ndevice_groups:

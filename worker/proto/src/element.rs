@@ -6,6 +6,8 @@ use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
+use crate::fold::{Stage, fold};
+
 /// How the ranks' values are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -88,54 +90,14 @@ pub trait Sealed: bytemuck::Pod + Send + Sync + Serialize + serde::de::Deseriali
     #[doc(hidden)]
     const KIND: ElementKind;
     /// Combines `parts`, each the bytes of as many elements as `into` has, in their order. `None` is `into` itself.
+    /// Returns false if what the stage carries on from has another length.
     #[doc(hidden)]
-    fn reduce(into: &mut [Self], parts: &[Option<&[u8]>], op: ReduceOp);
+    fn reduce(into: &mut [Self], parts: &[Option<&[u8]>], op: ReduceOp, stage: Stage<'_>) -> bool;
 }
 
 /// A number that collectives and buffers can carry: an integer of up to 64 bits, `f32`, `f64`, the `half` crate's
 /// `f16` or `bf16`, or the `float8` crate's `F8E4M3` or `F8E5M2`.
 pub trait Element: Sealed {}
-
-fn values<T: bytemuck::Pod>(bytes: &[u8]) -> impl Iterator<Item = T> {
-    bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned)
-}
-
-#[inline]
-fn of<'a, T: bytemuck::Pod>(
-    part: Option<&'a [u8]>,
-    own: &'a [T],
-    bytes: &std::ops::Range<usize>,
-) -> &'a [u8] {
-    part.map_or(bytemuck::cast_slice(own), |part| &part[bytes.clone()])
-}
-
-/// Folds in the type `W`, a few cache lines at a time. Each operation gets a loop of its own, which vectorises.
-#[inline]
-fn fold<T: bytemuck::Pod, W: Copy + Default>(
-    into: &mut [T],
-    parts: &[Option<&[u8]>],
-    widen: impl Fn(T) -> W,
-    combine: impl Fn(W, W) -> W,
-    narrow: impl Fn(W) -> T,
-) {
-    const RUN: usize = 256;
-    let Some((first, rest)) = parts.split_first() else { return };
-    let mut totals = [W::default(); RUN];
-    for (index, run) in into.chunks_mut(RUN).enumerate() {
-        let bytes = index * RUN * size_of::<T>()..(index * RUN + run.len()) * size_of::<T>();
-        totals
-            .iter_mut()
-            .zip(values(of(*first, run, &bytes)))
-            .for_each(|(total, value)| *total = widen(value));
-        for part in rest {
-            totals
-                .iter_mut()
-                .zip(values(of(*part, run, &bytes)))
-                .for_each(|(total, value)| *total = combine(*total, widen(value)));
-        }
-        run.iter_mut().zip(&totals).for_each(|(slot, total)| *slot = narrow(*total));
-    }
-}
 
 macro_rules! integers {
     ($($type:ty => $kind:ident),*) => {$(
@@ -144,14 +106,15 @@ macro_rules! integers {
         impl Sealed for $type {
             const KIND: ElementKind = ElementKind::$kind;
 
-            fn reduce(into: &mut [Self], parts: &[Option<&[u8]>], op: ReduceOp) {
+            fn reduce(into: &mut [Self], parts: &[Option<&[u8]>], op: ReduceOp, stage: Stage<'_>) -> bool {
+                let ranks = stage.ranks;
                 let same = std::convert::identity;
                 match op {
-                    ReduceOp::Sum => fold(into, parts, same, Self::wrapping_add, same),
-                    ReduceOp::Product => fold(into, parts, same, Self::wrapping_mul, same),
-                    ReduceOp::Min => fold(into, parts, same, Self::min, same),
-                    ReduceOp::Max => fold(into, parts, same, Self::max, same),
-                    ReduceOp::Mean => fold(into, parts, |value| value as i128, |a, b| a + b, |sum| (sum / parts.len() as i128) as Self),
+                    ReduceOp::Sum => fold(into, parts, stage, same, Self::wrapping_add, same),
+                    ReduceOp::Product => fold(into, parts, stage, same, Self::wrapping_mul, same),
+                    ReduceOp::Min => fold(into, parts, stage, same, Self::min, same),
+                    ReduceOp::Max => fold(into, parts, stage, same, Self::max, same),
+                    ReduceOp::Mean => fold(into, parts, stage, |value| value as i128, |a, b| a + b, |sum| (sum / ranks as i128) as Self),
                 }
             }
         }
@@ -170,14 +133,15 @@ macro_rules! floats {
         impl Sealed for $type {
             const KIND: ElementKind = ElementKind::$kind;
 
-            fn reduce(into: &mut [Self], parts: &[Option<&[u8]>], op: ReduceOp) {
+            fn reduce(into: &mut [Self], parts: &[Option<&[u8]>], op: ReduceOp, stage: Stage<'_>) -> bool {
+                let ranks = stage.ranks;
                 let widen = |value: Self| <$wide>::from(value);
                 match op {
-                    ReduceOp::Sum => fold(into, parts, widen, |a, b| a + b, $narrow),
-                    ReduceOp::Product => fold(into, parts, widen, |a, b| a * b, $narrow),
-                    ReduceOp::Min => fold(into, parts, widen, |a, b| if b < a || b.is_nan() { b } else { a }, $narrow),
-                    ReduceOp::Max => fold(into, parts, widen, |a, b| if b > a || b.is_nan() { b } else { a }, $narrow),
-                    ReduceOp::Mean => fold(into, parts, widen, |a, b| a + b, |sum| $narrow(sum / parts.len() as $wide)),
+                    ReduceOp::Sum => fold(into, parts, stage, widen, |a, b| a + b, $narrow),
+                    ReduceOp::Product => fold(into, parts, stage, widen, |a, b| a * b, $narrow),
+                    ReduceOp::Min => fold(into, parts, stage, widen, |a, b| if b < a || b.is_nan() { b } else { a }, $narrow),
+                    ReduceOp::Max => fold(into, parts, stage, widen, |a, b| if b > a || b.is_nan() { b } else { a }, $narrow),
+                    ReduceOp::Mean => fold(into, parts, stage, widen, |a, b| a + b, |sum| $narrow(sum / ranks as $wide)),
                 }
             }
         }
@@ -192,4 +156,49 @@ floats! {
     bf16 => Bf16 in f32, bf16::from_f32;
     f32 => F32 in f32, std::convert::identity;
     f64 => F64 in f64, std::convert::identity;
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::cast_slice;
+
+    use super::*;
+
+    fn check<T: Element>(value: impl Fn(usize) -> T) {
+        let ranks: Vec<Vec<T>> =
+            (0..5).map(|rank| (0..515).map(|at| value(rank * 977 + at)).collect()).collect();
+        let parts: Vec<_> = ranks.iter().map(|values| Some(cast_slice(values))).collect();
+        for op in [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Min, ReduceOp::Mean] {
+            let (mut whole, mut staged) = (ranks[0].clone(), ranks[0].clone());
+            let (mut first, mut second) = (Vec::new(), Vec::new());
+            assert!(T::reduce(&mut whole, &parts, op, Stage::only(5)));
+            assert!(T::reduce(&mut staged, &[None], op, Stage { after: Some(&mut first), ..Stage::only(5) }));
+            assert!(T::reduce(
+                &mut staged,
+                &parts[1..3],
+                op,
+                Stage { ranks: 5, before: Some(&first), after: Some(&mut second) }
+            ));
+            assert!(!T::reduce(
+                &mut staged,
+                &parts[3..],
+                op,
+                Stage { before: Some(&second[1..]), ..Stage::only(5) }
+            ));
+            assert!(T::reduce(
+                &mut staged,
+                &parts[3..],
+                op,
+                Stage { before: Some(&second), ..Stage::only(5) }
+            ));
+            assert_eq!(cast_slice::<T, u8>(&staged), cast_slice::<T, u8>(&whole));
+        }
+    }
+
+    #[test]
+    fn stages_give_the_bits_that_one_go_gives() {
+        check(|seed| (seed as f32).sin());
+        check(|seed| bf16::from_f32((seed as f32).sin()));
+        check(|seed| (seed * 89) as i8);
+    }
 }

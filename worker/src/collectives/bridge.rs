@@ -13,7 +13,7 @@ use rankwise_proto::messages::collective::{Operation, Signature};
 use rankwise_proto::messages::directory::{Directory, Found};
 use rankwise_proto::messages::peer::{Channel, CommunicatorId, Peer, Sequence};
 use rankwise_proto::messages::worker::FromWorker;
-use rankwise_transport::payload::Payload;
+use rankwise_proto::rounds::{children, parent};
 use serde::{Deserialize, Serialize};
 
 use super::team::{Members, Session, Team};
@@ -36,7 +36,7 @@ pub(super) fn open(scope: &CallScope, roles: [&str; 2]) -> Result<Team, Error> {
         return refuse("a solo context has no other group to talk to".to_owned());
     };
     let own = &scope.identity().group;
-    let is_own = |role| match fabric.seek(session.sequence, Some(role))? {
+    let is_own = |role| match fabric.seek(session.sequence, role)? {
         Found::Running(directory) => Ok(directory.group == own.name),
         Found::Idle(group) => Ok(group == own.name),
         Found::Unknown(problem) => Err(error(ErrorKind::Config, problem)),
@@ -56,21 +56,15 @@ pub(super) fn open(scope: &CallScope, roles: [&str; 2]) -> Result<Team, Error> {
     };
     let signature = Signature::from(Operation::Across);
     let other_role = roles[usize::from(is_first)];
-    session.agree(signature, |_| &[])?;
-    let met = if whole.position == 0 {
-        encode(&Meeting::new(&session, fabric, other_role, is_first).run()?)?
-    } else {
-        Payload::default()
+    session.agree(signature)?;
+    let met = match parent(whole.position) {
+        None => encode(&Meeting::new(&session, fabric, other_role, is_first).run()?)?.into(),
+        Some(parent) => session.collect(parent, signature)?,
     };
-    let (launch, Side { sequence, world_size }): (LaunchId, Side) = match whole.position {
-        0 => session
-            .others()
-            .try_for_each(|to| session.post(to, signature, met.bytes()))
-            .and_then(|()| decode(&met))?,
-        _ => decode(&session.collect(0, signature)?)?,
-    };
-    let theirs = match fabric.seek(session.sequence, Some(other_role))? {
-        Found::Running(directory) if directory.launch == launch && directory.ranks.len() >= world_size => {
+    children(whole.position, session.size()).try_for_each(|child| session.post(child, signature, &met))?;
+    let (launch, Side { sequence, world_size }): (LaunchId, Side) = decode(&met)?;
+    let theirs = match fabric.seek(session.sequence, other_role)? {
+        Found::Running(directory) if directory.launch == launch && directory.world_size >= world_size => {
             world_size
         }
         _ => {
@@ -124,7 +118,7 @@ impl<'a> Meeting<'a> {
         let since = Instant::now();
         let mut warn_after = self.session.scope.identity().group.straggler_warning;
         loop {
-            let group = match self.fabric.seek(own, Some(self.role))? {
+            let group = match self.fabric.seek(own, self.role)? {
                 Found::Running(directory) => match self.attempt(&directory)? {
                     Some(side) => return Ok((directory.launch, side)),
                     None => directory.group.clone(),
@@ -156,9 +150,8 @@ impl<'a> Meeting<'a> {
         let own = self.session.sequence;
         let peer = Peer { launch: theirs.launch, rank: 0 };
         let own_side = encode(&Side { sequence: own, world_size: self.session.size() })?;
-        let tell = |sequence| {
-            fabric.send(own, [(Member { peer, sequence }, own_side.bytes())], Channel::Meeting, None)
-        };
+        let tell =
+            |sequence| fabric.send(own, [(Member { peer, sequence }, &own_side[..])], Channel::Meeting, None);
         if self.offered.replace(theirs.launch) != Some(theirs.launch) {
             fabric.offer(own, peer, self.is_first)?;
         }
@@ -168,22 +161,15 @@ impl<'a> Meeting<'a> {
             };
             // The second side's offer came before its acceptance, and must not pass for a later one.
             fabric.take_offer(peer, false, Duration::ZERO);
-            let side: Side = decode(&acceptance)?;
+            let side: Side = decode(acceptance.raw_bytes())?;
             return tell(side.sequence).map(|()| Some(side));
         }
         let Some(sequence) = fabric.take_offer(peer, true, LOOK_AGAIN) else {
             return self.unless_crossed(peer);
         };
         tell(sequence)?;
-        let awaited = Awaited {
-            own,
-            from: Member { peer, sequence },
-            channel: Channel::Meeting,
-            doing: None,
-            may_warn: false,
-            limit: None,
-        };
-        fabric.try_receive(&awaited).map(|(_, confirmation)| decode(&confirmation)).transpose()
+        let awaited = Awaited::new(own, Member { peer, sequence }, Channel::Meeting);
+        fabric.try_receive(&awaited).map(|(_, confirmation)| decode(confirmation.raw_bytes())).transpose()
     }
 
     /// Two sides that name the roles in opposite orders would wait for each other for ever.

@@ -5,13 +5,12 @@ use std::fmt;
 use rankwise_proto::element::{Element, ReduceOp};
 use rankwise_proto::error::Error;
 use rankwise_proto::messages::collective::Operation;
-use rankwise_transport::payload::Payload;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::team::{Session, Team};
-use super::values::{decode, encode};
-use super::{algorithms, bridge};
+use super::values::{self, decode, encode};
+use super::{algorithms, bridge, parts};
 use crate::scope::CallScope;
 
 /// Blocking collectives on host memory, among the ranks of a group. See [`Context::comm`](crate::context::Context::comm).
@@ -89,7 +88,7 @@ impl Comm {
 
     /// Waits until every rank is here.
     pub fn barrier(&self) -> Result<(), Error> {
-        self.session()?.agree(Operation::Barrier.into(), |_| &[]).map(drop)
+        self.session()?.agree(Operation::Barrier.into())
     }
 
     /// Replaces `data` on every rank with the ranks' values combined, element by element and in rank order.
@@ -129,7 +128,7 @@ impl Comm {
     pub fn recv<T: Element>(&self, data: &mut [T], from: usize) -> Result<(), Error> {
         let session = self.session()?;
         let signature = Operation::Transfer.of::<T>(data.len());
-        algorithms::copy_in(data, &session.collect(from, signature)?)
+        parts::copy_in(data, &session.collect(from, signature)?)
     }
 
     /// Replaces `value` on every rank with that of `root`.
@@ -139,8 +138,8 @@ impl Comm {
         root: usize,
     ) -> Result<(), Error> {
         let session = self.session()?;
-        let encoded = if self.rank() == root { encode(value)? } else { Payload::default() };
-        let contributions = session.agree(Operation::BroadcastValue(root).into(), |_| encoded.bytes())?;
+        let encoded = if self.rank() == root { encode(value)? } else { Vec::new() };
+        let contributions = values::share(&session, Operation::BroadcastValue(root).into(), encoded, 1)?;
         if self.rank() != session.check_member(root)? {
             *value = decode(&contributions[root])?;
         }
@@ -150,8 +149,7 @@ impl Comm {
     /// Every rank's `value`, in rank order.
     pub fn all_gather_values<V: Serialize + DeserializeOwned>(&self, value: &V) -> Result<Vec<V>, Error> {
         let encoded = encode(value)?;
-        let mut contributions = self.session()?.agree(Operation::GatherValues.into(), |_| encoded.bytes())?;
-        contributions[self.rank()] = encoded;
-        contributions.iter().map(decode).collect()
+        let all = values::share(&self.session()?, Operation::GatherValues.into(), encoded, self.size())?;
+        all.iter().map(|bytes| decode(bytes)).collect()
     }
 }

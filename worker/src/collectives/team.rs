@@ -1,16 +1,17 @@
-//! The members of a communicator, and the lockstep rounds from which every collective is made.
+//! The members of a communicator, and the messages between two of them.
 
 use std::cell::Cell;
 use std::sync::Arc;
 
-use rankwise_proto::error::{Error, ErrorKind, error, list_of};
+use bytes::Bytes;
+use rankwise_proto::error::{Error, ErrorKind, error};
 use rankwise_proto::messages::call::CollectiveScope;
-use rankwise_proto::messages::collective::{Collective, Signature, TREE_WIDTH};
+use rankwise_proto::messages::collective::{Collective, Signature};
 use rankwise_proto::messages::peer::{Channel, CommunicatorId, Peer, Sequence};
 use rankwise_proto::messages::span;
-use rankwise_transport::payload::Payload;
+use rankwise_proto::rounds::SENT_DIRECTLY;
 
-use crate::peers::{Awaited, Fabric, Member};
+use crate::peers::{Awaited, Fabric, Member, QUERY_EVERY};
 use crate::scope::CallScope;
 use crate::timeline;
 
@@ -66,7 +67,7 @@ pub(crate) struct Session<'a> {
     /// Absent in a solo context, whose teams have one member.
     pub fabric: Option<&'a Arc<Fabric>>,
     /// The collective, and its number in the sequence, once it is agreed on.
-    current: Cell<Option<Collective>>,
+    pub(super) current: Cell<Option<Collective>>,
     /// Only if the timeline is on.
     start: Option<std::time::Instant>,
 }
@@ -146,12 +147,11 @@ impl<'a> Session<'a> {
 
     pub fn awaited(&self, position: usize, channel: Channel) -> Awaited {
         Awaited {
-            own: self.sequence,
-            from: self.member(position),
-            channel,
             doing: self.current.get(),
             may_warn: true,
-            limit: None,
+            // Where there are more ranks than cores, the asking of hundreds would hold up the few that they wait for.
+            query_every: QUERY_EVERY * (1 + self.size() / 128).min(5) as u32,
+            ..Awaited::new(self.sequence, self.member(position), channel)
         }
     }
 
@@ -165,7 +165,7 @@ impl<'a> Session<'a> {
     }
 
     /// Takes what [`Self::post`] sent.
-    pub fn collect(&self, from: usize, signature: Signature) -> Result<Payload, Error> {
+    pub fn collect(&self, from: usize, signature: Signature) -> Result<Bytes, Error> {
         self.current.update(|current| current.or(Some(Collective::unnumbered(signature))));
         let fabric = self.fabric_for(from)?;
         let awaited = Awaited {
@@ -173,7 +173,7 @@ impl<'a> Session<'a> {
             ..self.awaited(from, Channel::Direct(self.team.communicator_id))
         };
         match fabric.receive(&awaited)? {
-            (Some(sent), payload) if sent == signature => Ok(payload),
+            (Some(sent), payload) if sent == signature => Ok(payload.into_raw()),
             (sent, _) => {
                 let sent = sent.map_or("something else".to_owned(), |sent| sent.to_string());
                 Err(fabric.blame(
@@ -185,82 +185,29 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// The first round of a collective: each rank tells every other what it is doing, along with `contribution(position)`.
-    /// So all ranks reach the same conclusion, and a small collective needs no second round.
-    pub fn agree<'b>(
+    /// Saves a question to the driver for each of these.
+    pub fn look_up(&self, positions: impl Iterator<Item = usize>) -> Result<(), Error> {
+        let peers = positions.map(|position| self.member(position).peer);
+        self.fabric.map_or(Ok(()), |fabric| fabric.look_up(self.sequence, peers))
+    }
+
+    pub(super) fn channel(&self) -> Channel {
+        Channel::Collective(self.team.communicator_id)
+    }
+
+    /// Sends each its bytes, in a round after a collective's first.
+    pub(super) fn send<'b>(
         &self,
-        signature: Signature,
-        contribution: impl Fn(usize) -> &'b [u8],
-    ) -> Result<Vec<Payload>, Error> {
-        let mut contributions = vec![Payload::default(); self.size()];
-        self.current.set(Some(Collective::unnumbered(signature)));
-        let Some(fabric) = self.fabric.filter(|_| self.size() > 1) else { return Ok(contributions) };
-        self.current.set(Some(Collective { signature, number: fabric.next_number(self.sequence) }));
-        let channel = Channel::Collective(self.team.communicator_id);
-        fabric.send(
-            self.sequence,
-            self.others().map(|to| (self.member(to), contribution(to))),
-            channel,
-            Some(signature),
-        )?;
-        let mut signatures = vec![Some(signature); self.size()];
-        for from in (0..self.size()).filter(|&from| from != self.team.position) {
-            // Of the ranks that are present, the lowest does the warning.
-            let may_warn = self.team.position == usize::from(from == 0);
-            (signatures[from], contributions[from]) =
-                fabric.receive(&Awaited { may_warn, ..self.awaited(from, channel) })?;
-            // A rank in NCCL tells only its parent in the tree. Where that is not always rank 0, nobody hears from all.
-            if let Some(theirs) = signatures[from].filter(|theirs| theirs.on_device)
-                && self.size() > TREE_WIDTH + 1
-            {
-                let own = self.member(self.team.position).peer.rank;
-                let reason = format!("entered {theirs}, where rank {own} entered {signature}");
-                return Err(fabric.blame(self.sequence, self.member(from).peer, &reason));
-            }
-        }
-        if signatures.iter().all(|other| *other == Some(signature)) {
-            Ok(contributions)
-        } else {
-            Err(self.dissent(fabric, &signatures))
-        }
+        messages: impl IntoIterator<Item = (usize, &'b [u8])>,
+    ) -> Result<(), Error> {
+        let messages = messages.into_iter().map(|(to, bytes)| (self.member(to), bytes));
+        self.fabric.map_or(Ok(()), |fabric| fabric.send(self.sequence, messages, self.channel(), None))
     }
 
-    /// Blames the first rank that differs from the majority. A tie goes to the lower ranks.
-    fn dissent(&self, fabric: &Fabric, signatures: &[Option<Signature>]) -> Error {
-        let positions = |of: Option<Signature>| (0..signatures.len()).filter(move |&at| signatures[at] == of);
-        let usual =
-            signatures.iter().rev().copied().max_by_key(|&signature| positions(signature).count()).flatten();
-        let odd = signatures.iter().position(|signature| *signature != usual).unwrap_or(0);
-        let name = |signature: Option<Signature>| {
-            signature.map_or("another collective".to_owned(), |signature| signature.to_string())
-        };
-        let number = self.current.get().map_or(0, |current| current.number);
-        let others = match self.team.members {
-            Members::Strided(..) => list_of("rank", positions(usual).map(|at| self.member(at).peer.rank)),
-            Members::Listed(_) => "the others".to_owned(),
-        };
-        let reason = format!(
-            "entered {} as collective {number}, where {others} entered {}",
-            name(signatures[odd]),
-            name(usual)
-        );
-        fabric.blame(self.sequence, self.member(odd).peer, &reason)
-    }
-
-    /// A later round: sends `contribution(position)` to every other rank, and gives what each sent.
-    pub fn exchange<'b>(&self, contribution: impl Fn(usize) -> &'b [u8]) -> Result<Vec<Payload>, Error> {
-        let mut contributions = vec![Payload::default(); self.size()];
-        let Some(fabric) = self.fabric else { return Ok(contributions) };
-        let channel = Channel::Collective(self.team.communicator_id);
-        fabric.send(
-            self.sequence,
-            self.others().map(|to| (self.member(to), contribution(to))),
-            channel,
-            None,
-        )?;
-        for from in self.others() {
-            contributions[from] = fabric.receive(&self.awaited(from, channel))?.1;
-        }
-        Ok(contributions)
+    /// Takes what [`Self::send`] sent.
+    pub(super) fn receive(&self, from: usize) -> Result<Bytes, Error> {
+        let awaited =
+            Awaited { is_imminent: self.size() <= SENT_DIRECTLY, ..self.awaited(from, self.channel()) };
+        Ok(self.fabric_for(from)?.receive(&awaited)?.1.into_raw())
     }
 }

@@ -57,6 +57,7 @@ fn refuse_shared_devices(comm: &Comm) -> Result<(), Error> {
     let Some(fabric) = session.fabric.filter(|_| std::env::var_os(SHARED_DEVICES).is_none()) else {
         return Ok(());
     };
+    session.look_up(0..session.size())?;
     let mut users = HashMap::new();
     for peer in (0..session.size()).map(|position| session.member(position).peer) {
         let Some((group, listing)) = fabric.listing(peer) else { continue };

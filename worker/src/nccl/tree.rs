@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use rankwise_proto::encoding::{decode_message, encode_message};
 use rankwise_proto::error::Error;
-use rankwise_proto::messages::collective::{Collective, Signature, TREE_WIDTH};
+use rankwise_proto::messages::collective::{Collective, Signature};
 use rankwise_proto::messages::peer::{Channel, Sequence};
-use rankwise_proto::messages::tally::{Decision, Difference, Dissent, Entered, Tally};
+use rankwise_proto::messages::tally::{Decision, Dissent, Tally};
+use rankwise_proto::rounds::{COMPARED_DIRECTLY, children, parent, tree_neighbours, warns_of};
 use rankwise_transport::payload::Payload;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -40,15 +41,6 @@ pub(super) struct Round<'a> {
     pub numbers: &'a [u64],
 }
 
-fn parent(position: usize) -> Option<usize> {
-    position.checked_sub(1).map(|before| before / TREE_WIDTH)
-}
-
-fn children(position: usize, size: usize) -> std::ops::Range<usize> {
-    let first = position * TREE_WIDTH + 1;
-    first.min(size)..(first + TREE_WIDTH).min(size)
-}
-
 impl Tree {
     pub fn blame(&self, position: usize, reason: &str) -> Error {
         self.fabric.blame(self.sequence, self.members[position.min(self.members.len() - 1)].peer, reason)
@@ -59,22 +51,18 @@ impl Tree {
     }
 
     fn awaited(&self, position: usize, channel: Channel, doing: Collective) -> Awaited {
-        // A late parent is named by its first child, and a late child by its parent.
-        let may_warn = position > self.position || self.position == position * TREE_WIDTH + 1;
+        let may_warn = warns_of(self.position, position);
         Awaited {
-            own: self.sequence,
-            from: self.members[position],
-            channel,
             doing: Some(doing),
             may_warn,
-            limit: None,
+            ..Awaited::new(self.sequence, self.members[position], channel)
         }
     }
 
     /// Fails if this rank or a neighbour has blamed a rank, or a neighbour is gone. It asks after them for the next time.
     pub fn check_neighbours(&self, doing: Collective) -> Result<(), Error> {
         self.fabric.check_own(self.sequence)?;
-        for position in children(self.position, self.members.len()).chain(parent(self.position)) {
+        for position in tree_neighbours(self.position, self.members.len()) {
             self.fabric.check(&self.awaited(position, Channel::Nccl, doing))?;
         }
         Ok(())
@@ -86,11 +74,14 @@ impl Tree {
         mut round: Round<'_>,
         new_id: impl FnOnce() -> Result<UniqueId, Error>,
     ) -> Result<Decision, Error> {
+        let neighbours = tree_neighbours(self.position, self.members.len());
+        self.fabric.look_up(self.sequence, neighbours.map(|position| self.members[position].peer))?;
         let children = children(self.position, self.members.len());
         for child in children.clone() {
             let theirs = match self.receive(child, &round)? {
-                (Some(signature), _) if !signature.on_device => {
-                    Tally::of(child, None, [Entered { signature, transfers: Vec::new() }].iter())
+                // Among more ranks, a collective on the host sends a tally too.
+                (Some(signature), _) if !signature.on_device && self.members.len() <= COMPARED_DIRECTLY => {
+                    Tally::on_host(child, signature)
                 }
                 (_, payload) => self.decode(child, &payload)?,
             };
@@ -132,24 +123,7 @@ impl Tree {
 
     fn blame_for(&self, dissent: &Dissent, numbers: &[u64]) -> Error {
         let number = numbers.get(dissent.operation).copied().unwrap_or_default();
-        let reason = match dissent.difference {
-            Difference::Signature { own, usual, usual_ranks } => format!(
-                "entered {own} as collective {number}, where {usual_ranks} of the {} ranks entered {usual}",
-                self.members.len()
-            ),
-            Difference::Transfer(transfer) => {
-                let (kind, len) = transfer.elements;
-                let (lacks, other, does) = match transfer.is_send {
-                    true => ("recv", transfer.from, "sends"),
-                    false => ("send", transfer.to, "expects"),
-                };
-                format!(
-                    "has no {lacks} for the {len} {kind} that rank {other} of the communicator {does}, in the \
-                     group that is collective {number}"
-                )
-            }
-        };
-        self.blame(dissent.rank, &reason)
+        self.blame(dissent.rank, &dissent.difference.reason(number, self.members.len()))
     }
 
     fn send(
@@ -171,19 +145,5 @@ impl Tree {
         decode_message(payload.raw_bytes()).map_err(|_| {
             self.blame(from, "is in another collective; are two threads using one communicator?")
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_rank_but_the_first_is_the_child_of_its_parent_and_of_no_other() {
-        for size in [1, 2, TREE_WIDTH + 1, TREE_WIDTH + 2, 2000] {
-            let edges =
-                (0..size).flat_map(|position| children(position, size).map(move |child| (position, child)));
-            assert!(edges.eq((1..size).map(|child| (parent(child).unwrap(), child))));
-        }
     }
 }

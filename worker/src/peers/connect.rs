@@ -7,12 +7,11 @@ use std::sync::Arc;
 
 use rankwise_proto::messages::directory::Listing;
 use rankwise_proto::messages::peer::{Greeting, Peer, PeerProcess};
-use rankwise_transport::lane::{self, Frame, Lane, LaneEnd};
+use rankwise_transport::lane::{self, FrameStream, Lane};
 use rankwise_transport::limits::Shortage;
-use rankwise_transport::net::{Connection, NetError, handover, read_message, write_message};
+use rankwise_transport::net::{Connection, NetError, RemoteStream, read_message, write_message};
 use rankwise_transport::runtime::{DATA, Task};
-use tokio::io::{BufReader, Interest};
-use tokio::sync::mpsc;
+use tokio::net::UnixStream;
 
 use super::fabric::Fabric;
 use super::state::{PeerConnection, State};
@@ -21,14 +20,7 @@ impl Fabric {
     /// Makes sure that a connection to `peer` exists or is on its way.
     pub(super) fn connect_to(self: &Arc<Self>, state: &mut State, peer: Peer) {
         if !state.connections.contains_key(&peer) {
-            let listing = |peer: Peer| {
-                state
-                    .directories
-                    .get(&peer.launch)
-                    .and_then(|directory| directory.ranks.get(peer.rank).cloned())
-            };
-            let theirs = listing(peer);
-            let ours = listing(state.own);
+            let [theirs, ours] = [peer, state.own].map(|peer| state.listings.get(peer).cloned());
             self.start_connection(state, peer, theirs, ours);
         }
     }
@@ -86,14 +78,11 @@ impl Fabric {
     ) -> Result<(), NetError> {
         match self.dial(to, &Greeting::Connect((own, self.address().local.clone()))).await? {
             Connection::Local(socket) => {
-                let (near, far) = LaneEnd::pair()?;
-                socket
-                    .async_io(Interest::WRITABLE, || handover::send_descriptors(&socket, &far.descriptors()))
-                    .await?;
-                drop((socket, far));
+                let near = lane::offer_lane(&socket).await?;
+                drop(socket);
                 self.run_lane(peer, near.open_as_caller(u64::MAX)?).await?;
             }
-            stream @ Connection::Remote(_) => self.run_stream(peer, stream).await,
+            Connection::Remote(stream) => self.run_stream(peer, stream).await?,
         }
         Ok(())
     }
@@ -114,22 +103,19 @@ impl Fabric {
     }
 
     /// Serves the connection that a higher rank has made, until it ends.
-    pub async fn accept(&self, peer: &PeerProcess, connection: Connection) -> io::Result<()> {
-        let Connection::Local(socket) = connection else {
-            self.run_stream(peer, connection).await;
-            return Ok(());
+    pub async fn accept(&self, peer: &PeerProcess, mut connection: Connection) -> io::Result<()> {
+        let _ = connection.notice_silence(self.identity.group.liveness_timeout);
+        let ran = match connection {
+            Connection::Local(socket) => self.accept_lane(peer, socket).await,
+            Connection::Remote(stream) => self.run_stream(peer, stream).await,
         };
-        let descriptors =
-            socket.async_io(Interest::READABLE, || handover::receive_descriptors(&socket)).await;
+        ran.inspect_err(|cause| self.sever(peer, format!("could not be connected to ({cause})")))
+    }
+
+    async fn accept_lane(&self, peer: &PeerProcess, socket: UnixStream) -> io::Result<()> {
+        let end = lane::accept_lane(&socket).await?;
         drop(socket);
-        let lane = descriptors.and_then(|descriptors| {
-            LaneEnd::from_descriptors(&mut descriptors.into_iter())?.open_as_worker(u64::MAX)
-        });
-        let ran = async { self.run_lane(peer, lane?).await }.await;
-        if let Err(cause) = &ran {
-            self.sever(peer, format!("could not be connected to ({cause})"));
-        }
-        ran
+        self.run_lane(peer, end.open_as_worker(u64::MAX)?).await
     }
 
     fn install(&self, &(peer, ref name): &PeerProcess, connection: PeerConnection) {
@@ -167,35 +153,20 @@ impl Fabric {
         Ok(())
     }
 
-    async fn run_stream(&self, peer: &PeerProcess, mut stream: Connection) {
-        let _ = stream.notice_silence(self.identity.group.liveness_timeout);
-        let (outbox, mut frames) = mpsc::unbounded_channel();
-        self.install(peer, PeerConnection::Stream(outbox));
-        let (reader, writer) = tokio::io::split(stream);
-        let read = async {
-            let mut reader = BufReader::with_capacity(lane::STREAM_BUFFER, reader);
-            loop {
-                match Frame::read(&mut reader, u64::MAX).await {
-                    Ok(frame) => self.change(|state| state.deliver(peer.0, frame)),
-                    Err(cause) => return cause,
-                }
+    async fn run_stream(&self, peer: &PeerProcess, stream: RemoteStream) -> io::Result<()> {
+        let (stream, task) = FrameStream::new(stream, u64::MAX)?;
+        self.install(peer, PeerConnection::Stream(stream.clone()));
+        let deliver = |state: &mut State| {
+            while let Some(frame) = stream.receive() {
+                state.deliver(peer.0, frame);
             }
         };
-        // What the peer sent before it went is still read, even if writing to it fails.
-        let write = async {
-            let _ = lane::write_frames(writer, futures::stream::poll_fn(|cx| frames.poll_recv(cx))).await;
-            // The reading half, which is polled first, has yet to see what this one has.
-            tokio::task::yield_now().await;
-            std::future::pending().await
-        };
-        let cause = tokio::select! {
-            cause = read => cause,
-            cause = write => cause,
-        };
+        let cause = task.serve(|| self.change(deliver)).await;
         let reason = match Shortage::of(&cause) {
             Some(shortage) => format!("sent what its peer could not take in, being {shortage},"),
             None => "died or was cut off".to_owned(),
         };
         self.sever(peer, reason);
+        Ok(())
     }
 }

@@ -64,7 +64,7 @@ impl Fabric {
     pub fn learn(&self, role: Option<String>, found: Found) {
         self.change(|state| {
             if let Found::Running(directory) = &found {
-                state.adopt(directory);
+                state.adopt(role.clone(), directory);
             }
             state.answers += 1;
             state.found.insert(role, (state.answers, found));
@@ -91,11 +91,8 @@ impl Fabric {
     /// Lets go of what is queued for that node's ranks, and wakes whoever waits for one.
     pub fn lose_node(&self, node: JobNode, why: &str) {
         self.change(|state| {
-            let is_there = |peer: &Peer| {
-                let listing =
-                    state.directories.get(&peer.launch).and_then(|directory| directory.ranks.get(peer.rank));
-                listing.is_some_and(|listing| listing.node_id == node)
-            };
+            let is_there =
+                |peer: &Peer| state.listings.get(*peer).is_some_and(|listing| listing.node_id == node);
             for peer in Vec::from_iter(state.connections.keys().copied().filter(is_there)) {
                 state.tasks.remove(&peer);
                 state
@@ -138,7 +135,9 @@ impl Fabric {
     /// Calls begin in order, so every earlier one has begun here or will never run.
     pub fn begin(&self, call: CallId, name: Name, epoch: u64, now: Instant) {
         let mut state = self.state.lock();
-        state.is_directory_fresh &= state.epoch == epoch;
+        if state.epoch != epoch {
+            state.listings.mark_stale(|launch| launch == self.identity.group.launch);
+        }
         state.begun = Some(call);
         state.epoch = epoch;
         if state.running.is_empty() {
@@ -243,12 +242,12 @@ impl Fabric {
     /// Whether the peer's group has been started again since.
     pub fn is_outdated(&self, peer: Peer) -> bool {
         let state = self.state.lock();
-        peer.launch != state.own.launch && !state.directories.contains_key(&peer.launch)
+        peer.launch != state.own.launch && state.listings.group_of(peer.launch).is_none()
     }
 
-    /// A peer's entry and its group's name, once its directory is known.
+    /// A peer's entry and its group's name, once it has been looked up.
     pub fn listing(&self, peer: Peer) -> Option<(String, Listing)> {
-        let directory = self.state.lock().directories.get(&peer.launch)?.clone();
-        Some((directory.group.clone(), directory.ranks.get(peer.rank)?.clone()))
+        let listings = &self.state.lock().listings;
+        Some((listings.group_of(peer.launch)?.to_owned(), listings.get(peer)?.clone()))
     }
 }

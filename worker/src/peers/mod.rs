@@ -7,6 +7,8 @@ mod agent_link;
 mod connect;
 mod deadlock;
 mod fabric;
+mod listings;
+mod seek;
 mod send;
 mod state;
 mod wait;

@@ -52,7 +52,7 @@ impl Fabric {
         if matches!(awaited.own, Sequence::Object(_)) && std::thread::current().id() == self.main_thread {
             return Ok(());
         }
-        let mut state = self.ready(awaited.own)?;
+        let mut state = self.ready(awaited.own, &[awaited.from.peer])?;
         let peer = awaited.from.peer;
         if state.progress(awaited.own).is_some_and(|progress| {
             let traffic = progress.traffic(peer);
@@ -95,13 +95,13 @@ impl Fabric {
         channel: Channel,
         signature: Option<Signature>,
     ) -> Result<(), Error> {
-        let mut state = self.ready(own)?;
         let mut shared = (&[][..], Payload::default());
         for (to, bytes) in messages {
             // One copy serves every peer that gets the same bytes.
             if bytes.len() >= SHARED_FROM && !std::ptr::eq(bytes, shared.0) {
-                shared = (bytes, parking_lot::MutexGuard::unlocked(&mut state, || Payload::raw(bytes)));
+                shared = (bytes, Payload::raw(bytes));
             }
+            let mut state = self.ready(own, &[to.peer])?;
             self.connect_to(&mut state, to.peer);
             if let Some(progress) = state.progress(own) {
                 let traffic = progress.traffic(to.peer);
@@ -125,8 +125,7 @@ impl Fabric {
         let receivers =
             traffic.filter_map(|(&peer, traffic)| Some(Member { peer, sequence: traffic.sent_to? }));
         for from in Vec::from_iter(receivers) {
-            let awaited =
-                Awaited { own, from, channel: Channel::Meeting, doing: None, may_warn: false, limit: None };
+            let awaited = Awaited::new(own, from, Channel::Meeting);
             let mut next_query = Instant::now();
             while state.blame_for_absence(&awaited).is_none()
                 && let Some(traffic) = state.progress(own).map(|progress| progress.traffic(from.peer))
@@ -143,7 +142,7 @@ impl Fabric {
 
     /// Tells another group's rank 0 that `own` waits in `across`.
     pub fn offer(self: &Arc<Self>, own: Sequence, to: Peer, is_first: bool) -> Result<(), Error> {
-        let mut state = self.ready(own)?;
+        let mut state = self.ready(own, &[to])?;
         self.connect_to(&mut state, to);
         state.write(to, &PeerMessage::Offer { sequence: own, is_first }, &[]);
         Ok(())

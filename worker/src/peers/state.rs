@@ -1,11 +1,10 @@
 //! What has arrived from peers, and what this rank tells those who wait for it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
 use std::time::Instant;
 
 use rankwise_proto::address::LocalName;
-use rankwise_proto::ids::{CallId, LaunchId, MAX_IN_FLIGHT};
+use rankwise_proto::ids::{CallId, MAX_IN_FLIGHT};
 use rankwise_proto::messages::collective::{Collective, Signature};
 use rankwise_proto::messages::directory::{Directory, Found};
 use rankwise_proto::messages::peer::{
@@ -13,19 +12,19 @@ use rankwise_proto::messages::peer::{
 };
 use rankwise_proto::messages::worker::{FromWorker, Identity};
 use rankwise_proto::schema::Name;
-use rankwise_transport::lane::{Frame, Lane, SpinPolicy};
+use rankwise_transport::lane::{Frame, FrameStream, Lane, SpinPolicy};
 use rankwise_transport::payload::Payload;
 use rankwise_transport::runtime::Task;
-use tokio::sync::mpsc;
 
 use super::agent_link::AgentLink;
+use super::listings::Listings;
 use crate::lost_nodes;
 
 pub(super) enum PeerConnection {
     /// With what is to be sent once it is made.
     Connecting(Vec<Frame<PeerMessage>>),
     Lane(Box<Lane>),
-    Stream(mpsc::UnboundedSender<Frame<PeerMessage>>),
+    Stream(FrameStream<PeerMessage>),
     /// With what the peer did.
     Broken(String),
 }
@@ -81,7 +80,7 @@ pub(super) struct State {
     /// The driver's latest word on each role, numbered so that a fresh one can be told from an old one.
     pub found: BTreeMap<Option<String>, (u64, Found)>,
     pub answers: u64,
-    pub directories: BTreeMap<LaunchId, Arc<Directory>>,
+    pub listings: Listings,
     pub connections: BTreeMap<Peer, PeerConnection>,
     pub tasks: BTreeMap<Peer, Task>,
     pub offers: BTreeMap<Peer, (Sequence, bool)>,
@@ -90,9 +89,8 @@ pub(super) struct State {
     pub loss: Option<Blame>,
     /// The process that each connection leads to.
     pub met: BTreeMap<Peer, LocalName>,
-    /// The latest of the requests, and whether the group's directory has been asked for since it rose.
+    /// The latest of the requests.
     pub epoch: u64,
-    pub is_directory_fresh: bool,
     pub begun: Option<CallId>,
     /// With each function's name and start, oldest first.
     pub running: Vec<(CallId, Name, Instant)>,
@@ -120,7 +118,7 @@ impl State {
             agent: AgentLink::default(),
             found: BTreeMap::new(),
             answers: 0,
-            directories: BTreeMap::new(),
+            listings: Listings::new(group.launch),
             connections: BTreeMap::new(),
             tasks: BTreeMap::new(),
             offers: BTreeMap::new(),
@@ -129,7 +127,6 @@ impl State {
             begun: None,
             met: BTreeMap::new(),
             epoch: 0,
-            is_directory_fresh: false,
             running: Vec::new(),
             waits: Vec::new(),
             last_wait: 0,
@@ -148,23 +145,20 @@ impl State {
     }
 
     /// Keeps a directory, and forgets the processes that it replaces.
-    pub fn adopt(&mut self, directory: &Arc<Directory>) {
-        let outdated = self.directories.extract_if(..directory.launch, |_, old| old.group == directory.group);
-        for launch in outdated.map(|(launch, _)| launch).collect::<Vec<_>>() {
+    pub fn adopt(&mut self, role: Option<String>, directory: &Directory) {
+        for launch in self.listings.add(role, directory) {
             self.connections.retain(|peer, _| peer.launch != launch);
             self.tasks.retain(|peer, _| peer.launch != launch);
             self.met.retain(|peer, _| peer.launch != launch);
         }
         let is_replaced = |peer: &Peer, met: &mut LocalName| {
-            let listing = directory.ranks.get(peer.rank).filter(|_| peer.launch == directory.launch);
+            let listing = directory.ranks.get(&peer.rank).filter(|_| peer.launch == directory.launch);
             listing.is_some_and(|listing| listing.address.local != *met)
         };
         for (peer, _) in self.met.extract_if(.., is_replaced) {
             self.connections.remove(&peer);
             self.tasks.remove(&peer);
         }
-        self.is_directory_fresh |= directory.launch == self.own.launch;
-        self.directories.insert(directory.launch, directory.clone());
     }
 
     /// Lets broken connections be dialled again, since the peer may be alive. An object's sequence may have lost messages
@@ -199,13 +193,13 @@ impl State {
     }
 
     pub fn blame_on(&self, peer: Peer, reason: String) -> Blame {
-        let group = self.directories.get(&peer.launch).map_or(&self.group, |directory| &directory.group);
-        Blame { group: group.clone(), rank: peer.rank, reason, is_loss: false }
+        let group = self.listings.group_of(peer.launch).unwrap_or(&self.group);
+        Blame { group: group.to_owned(), rank: peer.rank, reason, is_loss: false }
     }
 
     /// If the driver has declared the peer's node lost.
     pub fn loss_of(&self, peer: Peer) -> Option<Blame> {
-        let listing = self.directories.get(&peer.launch)?.ranks.get(peer.rank)?;
+        let listing = self.listings.get(peer)?;
         let why = lost_nodes::why_lost(listing.node_id)?;
         let reason = format!("was lost with node {}, whose agent {why}", listing.node);
         Some(Blame { is_loss: true, ..self.blame_on(peer, reason) })
@@ -250,17 +244,16 @@ impl State {
     }
 
     pub fn write_payload(&mut self, to: Peer, message: &PeerMessage, payload: &Payload) {
-        let frame = || Frame { header: message.clone(), payload: payload.clone() };
         match self.connections.get_mut(&to) {
             Some(PeerConnection::Lane(lane)) => {
                 if lane.send(message, payload).is_ok() && !message.is_polled_for() {
                     lane.notifier().notify();
                 }
             }
-            Some(PeerConnection::Stream(stream)) => {
-                let _ = stream.send(frame());
+            Some(PeerConnection::Stream(stream)) => stream.send_now(message, payload),
+            Some(PeerConnection::Connecting(backlog)) => {
+                backlog.push(Frame { header: message.clone(), payload: payload.clone() })
             }
-            Some(PeerConnection::Connecting(backlog)) => backlog.push(frame()),
             Some(PeerConnection::Broken(_)) | None => {}
         }
     }
@@ -326,11 +319,18 @@ impl State {
         }
     }
 
-    /// Takes in what a peer's lane holds, and moves its backlog on.
+    /// Takes in what has come from a peer, and moves its lane's backlog on.
     pub fn pump(&mut self, peer: Peer) {
-        while let Some(PeerConnection::Lane(lane)) = self.connections.get_mut(&peer) {
-            lane.flush();
-            match lane.receive() {
+        loop {
+            let received = match self.connections.get_mut(&peer) {
+                Some(PeerConnection::Lane(lane)) => {
+                    lane.flush();
+                    lane.receive()
+                }
+                Some(PeerConnection::Stream(stream)) => Ok(stream.receive()),
+                _ => return,
+            };
+            match received {
                 Ok(Some(frame)) => self.deliver(peer, frame),
                 Ok(None) => return,
                 Err(cause) => {

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
-use rankwise_proto::error::{Error, ErrorKind, error};
+use rankwise_proto::error::Error;
 use rankwise_proto::messages::collective::{Collective, Signature};
-use rankwise_proto::messages::directory::Found;
 use rankwise_proto::messages::peer::{Absence, Blame, Blocked, Channel, Peer, PeerMessage, Sequence, WaitId};
 use rankwise_proto::messages::worker::FromWorker;
+use rankwise_transport::lane::{Polling, Spin};
 use rankwise_transport::payload::Payload;
 
 use super::fabric::Fabric;
@@ -16,6 +16,9 @@ use super::state::{Member, PeerConnection, State, Waiting};
 
 /// How often a waiting rank asks whether its peer is still coming.
 pub(crate) const QUERY_EVERY: Duration = Duration::from_millis(50);
+
+/// A few times what a rank takes for one piece of a large collective.
+const POLL_FOR_IMMINENT: Duration = Duration::from_millis(2);
 
 /// One rank warns of a wait. In case that one is late itself, the others do after so many times as long.
 pub(crate) const LATER_WARNING: u32 = 4;
@@ -38,9 +41,30 @@ pub(crate) struct Awaited {
     pub may_warn: bool,
     /// `nccl_timeout`, if this rank has operations in NCCL meanwhile. The message then comes from the peer's watchdog.
     pub limit: Option<Duration>,
+    /// Whether the peer is known to be at work on it, and so worth polling for longer.
+    pub is_imminent: bool,
+    /// Whether the peer is a neighbour in the tree of a collective on the host.
+    pub is_in_tree: bool,
+    /// How often to ask after the peer.
+    pub query_every: Duration,
 }
 
 impl Awaited {
+    /// Outside a collective.
+    pub fn new(own: Sequence, from: Member, channel: Channel) -> Self {
+        Self {
+            own,
+            from,
+            channel,
+            doing: None,
+            may_warn: false,
+            limit: None,
+            is_imminent: false,
+            is_in_tree: false,
+            query_every: QUERY_EVERY,
+        }
+    }
+
     fn activity(&self) -> String {
         self.doing.map_or("a collective".to_owned(), |collective| collective.to_string())
     }
@@ -109,45 +133,6 @@ impl State {
 }
 
 impl Fabric {
-    /// The driver's present word on the group that serves `role`, or on this one.
-    pub fn seek(&self, own: Sequence, role: Option<&str>) -> Result<Found, Error> {
-        let mut state = self.state.lock();
-        let role = role.map(str::to_owned);
-        let mut asked = None;
-        loop {
-            if let Some(blame) = state.own_fault(own) {
-                return Err(self.report(&blame).into());
-            }
-            match (asked, state.found.get(&role)) {
-                (Some(asked), Some((number, found))) if *number > asked => return Ok(found.clone()),
-                (None, _) => {
-                    asked = Some(state.answers);
-                    state.tell_agent(&FromWorker::Seek(role.clone()));
-                }
-                _ => self.changed.wait(&mut state),
-            }
-        }
-    }
-
-    /// The state, once `own` is known to be sound and this group's directory is there.
-    pub(super) fn ready(&self, own: Sequence) -> Result<MutexGuard<'_, State>, Error> {
-        let mut pause = Duration::from_millis(1);
-        loop {
-            let mut state = self.state.lock();
-            match state.own_fault(own) {
-                Some(blame) => return Err(self.report(&blame).into()),
-                None if state.is_directory_fresh => return Ok(state),
-                None => drop(state),
-            }
-            match self.seek(own, None)? {
-                Found::Running(directory) if directory.launch == self.identity.group.launch => {}
-                Found::Unknown(problem) => return Err(error(ErrorKind::Stopped, problem)),
-                _ => std::thread::sleep(pause),
-            }
-            pause = (pause * 2).min(QUERY_EVERY);
-        }
-    }
-
     /// Waits for a message. A failure to get it fails the rest of the sequence too.
     pub fn receive(self: &Arc<Self>, awaited: &Awaited) -> Result<Message, Error> {
         self.wait(awaited)?
@@ -162,26 +147,10 @@ impl Fabric {
     fn wait(self: &Arc<Self>, awaited: &Awaited) -> Result<Result<Message, Blame>, Error> {
         let own = awaited.own;
         let peer = awaited.from.peer;
-        let mut state = self.ready(own)?;
+        let mut state = self.ready(own, &[peer])?;
         self.connect_to(&mut state, peer);
+        let polled = state.take(own, peer, awaited.channel).or_else(|| Self::poll(&mut state, awaited));
         let since = Instant::now();
-        // While this thread polls, the peer need not notify.
-        let mut spin = state.spin_policy.begin(since);
-        let polled = loop {
-            let message = state.take(own, peer, awaited.channel);
-            let (None, Some(PeerConnection::Lane(lane)), Some(spin)) =
-                (&message, state.connections.get(&peer), &mut spin)
-            else {
-                break message;
-            };
-            lane.stop_awaiting_bytes();
-            if !MutexGuard::unlocked(&mut state, || spin.pause()) {
-                break None;
-            }
-        };
-        if let Some(spin) = spin {
-            state.spin_policy.end(spin, polled.is_some());
-        }
         state.last_wait += 1;
         let id = WaitId { rank: state.own, serial: state.last_wait };
         if polled.is_none() {
@@ -198,6 +167,37 @@ impl Fabric {
         Ok(outcome)
     }
 
+    /// While this thread polls, the peer's message need wake no other.
+    fn poll(state: &mut MutexGuard<'_, State>, awaited: &Awaited) -> Option<Message> {
+        let peer = awaited.from.peer;
+        let is_imminent =
+            awaited.is_imminent && matches!(state.connections.get(&peer), Some(PeerConnection::Lane(_)));
+        let mut spin = if is_imminent {
+            Spin::up_to(POLL_FOR_IMMINENT)
+        } else {
+            state.spin_policy.begin(Instant::now())?
+        };
+        let (mut polling, mut message) = (None, None);
+        while message.is_none() && !spin.is_over() {
+            match state.connections.get(&peer) {
+                Some(PeerConnection::Lane(lane)) => lane.stop_awaiting_bytes(),
+                Some(PeerConnection::Stream(stream)) => {
+                    _ = polling.get_or_insert_with(|| stream.begin_polling())
+                }
+                _ => break,
+            }
+            MutexGuard::unlocked(state, || {
+                spin.pause();
+                polling.iter().for_each(Polling::read);
+            });
+            message = state.take(awaited.own, peer, awaited.channel);
+        }
+        if !is_imminent {
+            state.spin_policy.end(spin, message.is_some());
+        }
+        message
+    }
+
     fn sleep(
         &self,
         state: &mut MutexGuard<'_, State>,
@@ -207,7 +207,7 @@ impl Fabric {
     ) -> Result<Message, Blame> {
         let own = awaited.own;
         let peer = awaited.from.peer;
-        let mut next_query = since + QUERY_EVERY;
+        let mut next_query = since + awaited.query_every;
         let mut warn_after = self.identity.group.straggler_warning;
         // Another thread's waiting proves no deadlock, and an object's context may be in use on several.
         let blocks_functions = matches!(own, Sequence::Call(_))
@@ -225,12 +225,16 @@ impl Fabric {
             }
             // Only just after a look that found nothing, or the query could count a message that ends this wait.
             if Instant::now() >= next_query {
-                next_query = Instant::now() + QUERY_EVERY;
+                next_query = Instant::now() + awaited.query_every;
                 let blocked = blocked_in.map(|signature| state.blocked(id, signature));
                 state.query(own, awaited.from, blocked);
-                // On a device, a rank waits for its neighbour in a tree, which may only be waiting for another.
-                let is_passed_on = awaited.doing.is_some_and(|collective| collective.signature.on_device)
-                    && state.progress(own).is_some_and(|progress| progress.traffic(peer).waits_in_nccl);
+                // A neighbour in a tree may only be waiting for another.
+                let is_on_device = awaited.doing.is_some_and(|collective| collective.signature.on_device);
+                let is_passed_on =
+                    state.progress(own).map(|progress| progress.traffic(peer)).is_some_and(|traffic| {
+                        (is_on_device && traffic.waits_in_nccl)
+                            || (awaited.is_in_tree && traffic.unread.is_some_and(|unread| unread.is_waiting))
+                    });
                 let waited = since.elapsed();
                 if let Some(limit) = awaited.limit
                     && waited >= limit * if is_passed_on { LATER_LIMIT } else { 1 }

@@ -1,7 +1,6 @@
 //! Gets stored values straight from their owners, over one connection to each.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
@@ -9,14 +8,14 @@ use futures::future::{BoxFuture, try_join_all};
 use parking_lot::Mutex;
 use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::messages::call::Owner;
-use rankwise_proto::messages::peer::{Greeting, WantedItems};
-use rankwise_transport::lane::{Frame, accept_lane};
-use rankwise_transport::net::{Connection, NetError, write_message};
+use rankwise_proto::messages::peer::WantedItems;
+use rankwise_transport::lane::Frame;
+use rankwise_transport::net::NetError;
 use rankwise_transport::payload::Payload;
 use rankwise_transport::runtime::DATA;
-use tokio::io::AsyncWriteExt;
 use tokio::sync::Semaphore;
 
+use super::connection::OwnerConnection;
 use super::handle::RemoteHandle;
 use super::serve::{FetchReply, answer};
 use crate::lost_nodes;
@@ -43,48 +42,22 @@ fn permits_for(owner: &Owner) -> Arc<Semaphore> {
     permits
 }
 
-/// Asks for those of `wanted` that are not in `replies` yet, and adds them as they come.
-async fn receive(
-    mut connection: Connection,
-    wanted: &[WantedItems],
-    replies: &mut Vec<FetchReply>,
-) -> io::Result<()> {
-    write_message(&mut connection, &Greeting::Fetch).await?;
-    Frame { header: &wanted[replies.len()..], payload: Payload::default() }.write(&mut connection).await?;
-    connection.flush().await?;
-    let Connection::Local(socket) = connection else {
-        while replies.len() < wanted.len() {
-            replies.push(Frame::read(&mut connection, u64::MAX).await?);
-        }
-        return Ok(());
-    };
-    let mut lane = accept_lane(&socket).await?.open_as_worker(u64::MAX)?;
-    let notifier = lane.notifier().listen()?;
-    let mut is_open = true;
-    while replies.len() < wanted.len() {
-        match lane.receive()? {
-            Some(reply) => replies.push(reply),
-            None if !lane.await_bytes() => tokio::task::yield_now().await,
-            None if is_open => is_open = notifier.notified().await,
-            None => return Err(io::ErrorKind::UnexpectedEof.into()),
-        }
-    }
-    Ok(())
-}
-
 /// A connection that breaks is made again. That goes on where it was, or else shows whether the owner is gone.
 async fn ask(owner: &Owner, wanted: &[WantedItems]) -> Result<Vec<FetchReply>, NetError> {
     let permits = permits_for(owner);
     let _permit = permits.acquire().await;
     let mut replies = Vec::with_capacity(wanted.len());
+    if let Some(kept) = OwnerConnection::kept_for(owner)
+        && kept.ask(wanted, &mut replies).await.is_ok()
+    {
+        return Ok(replies);
+    }
     let mut had_at_last_break = None;
     loop {
-        let mut connection =
-            Connection::dial_peer(&owner.address, owner.ip, &owner.token, owner.liveness).await?;
-        connection.notice_silence(owner.liveness)?;
-        let Err(cause) = receive(connection, wanted, &mut replies).await.map_err(NetError::from) else {
-            return Ok(replies);
-        };
+        let connection = OwnerConnection::dial(owner).await?;
+        let asked =
+            async { OwnerConnection::greet(owner, connection).await?.ask(wanted, &mut replies).await };
+        let Err(cause) = asked.await.map_err(NetError::from) else { return Ok(replies) };
         if !cause.may_pass() || had_at_last_break.replace(replies.len()) == Some(replies.len()) {
             return Err(cause);
         }
@@ -122,19 +95,24 @@ async fn fetch_from(owner: Owner, wanted: Vec<WantedItems>) -> Result<Vec<FetchR
     Err(Box::new(report))
 }
 
-async fn fetch_unboxed(pieces: Vec<Piece>) -> Result<Vec<Payload>, Box<Report>> {
+/// See [`WantedItems::takes_fewer`].
+pub(super) async fn fetch_unboxed(
+    pieces: Vec<Piece>,
+    takes_fewer: bool,
+) -> Result<Vec<Payload>, Box<Report>> {
     let mut replies = Vec::with_capacity(pieces.len());
     let mut by_owner = BTreeMap::<&str, (&Owner, Vec<usize>, Vec<WantedItems>)>::new();
     for (position, Piece { handle, items }) in pieces.iter().enumerate() {
+        let items = WantedItems { id: handle.id(), items: items.clone(), takes_fewer };
         let RemoteHandle::Far(reference, _) = &**handle else {
-            replies.push((position, answer(Some(handle), items.clone())));
+            replies.push((position, answer(Some(handle), items)));
             continue;
         };
         let owner = &reference.owner;
         let (_, positions, wanted) =
             by_owner.entry(&owner.address.local.0).or_insert((owner, vec![], vec![]));
         positions.push(position);
-        wanted.push((reference.id, items.clone()));
+        wanted.push(items);
     }
     let mut fetches = Vec::new();
     for (owner, positions, wanted) in by_owner.into_values() {
@@ -163,5 +141,5 @@ async fn fetch_unboxed(pieces: Vec<Piece>) -> Result<Vec<Payload>, Box<Report>> 
 /// When an owner is gone, or cannot send its value.
 pub fn fetch(pieces: Vec<Piece>) -> BoxFuture<'static, Result<Vec<Payload>, Box<Report>>> {
     // Boxed, or a user's crate would compile the networking again.
-    Box::pin(fetch_unboxed(pieces))
+    Box::pin(fetch_unboxed(pieces, false))
 }

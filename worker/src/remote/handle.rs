@@ -23,6 +23,11 @@ pub trait Stored: Send + Sync {
     /// # Errors
     /// When it cannot be cut or sent.
     fn encode(&self, items: Option<Range<usize>>) -> Result<Payload, String>;
+
+    /// The size of an item, if it is a `Vec` of numbers.
+    fn number_size(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// Gives a reference up when it is dropped.

@@ -4,11 +4,14 @@
 //! and it keeps a handle for every reference that it has given to a worker, until that is released or the worker is gone.
 
 pub mod bulk;
+mod connection;
 mod fetch;
 mod handle;
+mod numbers;
 mod serve;
 
 pub use self::fetch::{Piece, fetch};
 pub(crate) use self::handle::free;
 pub use self::handle::{ReleaseGuard, RemoteHandle, Stored, attach_handles, handles_of};
+pub use self::numbers::{AnyVec, fetch_numbers, unreadable};
 pub(crate) use self::serve::serve_fetch;

@@ -1,7 +1,6 @@
 //! Gives stored values to the processes that fetch them, off the user's thread.
 
 use std::io;
-use std::ops::Range;
 use std::time::Duration;
 
 use rankwise_proto::messages::peer::WantedItems;
@@ -16,6 +15,9 @@ use super::handle::{EXPORTED, RemoteHandle};
 /// Runs the user's `Serialize` and `Split`.
 static ENCODING: BlockingThread = BlockingThread::new("rankwise-encode");
 
+/// How many bytes of numbers a reader that takes fewer gets. So the same few segments carry all, and stay in the cache.
+const NUMBERS_AT_ONCE: usize = 2 << 20;
+
 /// One piece, or why it cannot be had.
 pub(super) type FetchReply = Frame<Result<(), String>>;
 
@@ -23,19 +25,22 @@ fn refusal(why: String) -> FetchReply {
     Frame { header: Err(why), payload: Payload::default() }
 }
 
-pub(super) fn answer(handle: Option<&RemoteHandle>, items: Option<Range<usize>>) -> FetchReply {
+pub(super) fn answer(handle: Option<&RemoteHandle>, wanted: WantedItems) -> FetchReply {
     let Some(RemoteHandle::Own(_, value)) = handle else { return refusal("it was freed".to_owned()) };
-    match value.encode(items) {
+    let most =
+        value.number_size().filter(|_| wanted.takes_fewer).map_or(usize::MAX, |size| NUMBERS_AT_ONCE / size);
+    match value.encode(wanted.items.map(|items| items.start..items.end.min(items.start.saturating_add(most))))
+    {
         Ok(payload) if payload.handles().next().is_some() => refusal("it holds another `Remote`".to_owned()),
         Ok(payload) => Frame { header: Ok(()), payload },
         Err(why) => refusal(why),
     }
 }
 
-async fn encode((id, items): WantedItems) -> FetchReply {
+async fn encode(wanted: WantedItems) -> FetchReply {
     let encoded = ENCODING.run(move || {
-        let handle = EXPORTED.lock().get(&id).map(|(handle, _)| handle.clone());
-        answer(handle.as_deref(), items)
+        let handle = EXPORTED.lock().get(&wanted.id).map(|(handle, _)| handle.clone());
+        answer(handle.as_deref(), wanted)
     });
     encoded.await.unwrap_or_else(|cause| refusal(format!("its owner cannot encode it: {cause}")))
 }
@@ -43,25 +48,26 @@ async fn encode((id, items): WantedItems) -> FetchReply {
 /// A piece is encoded only when the one before it is on its way, so the owner never holds a second copy of all.
 pub(crate) async fn serve_fetch(mut connection: Connection, liveness: Duration) -> io::Result<()> {
     connection.notice_silence(liveness)?;
-    let wanted = Frame::<Vec<WantedItems>>::read(&mut connection, 0).await?.header;
-    let Connection::Local(socket) = connection else {
-        for items in wanted {
-            encode(items).await.write(&mut connection).await?;
-            connection.flush().await?;
-        }
-        return connection.shutdown().await;
-    };
-    // Over a lane, so that buffers pass by reference.
-    let mut lane = offer_lane(&socket).await?.open_as_caller(0)?;
-    let notifier = lane.notifier().listen()?;
-    for items in wanted {
-        let Frame { header, payload } = encode(items).await;
-        lane.send(&header, &payload)?;
-        while !lane.flush() {
-            if lane.await_room() && !notifier.notified().await {
-                return Ok(());
+    // Within a machine over a lane, so that buffers pass by reference.
+    let mut lane = None;
+    if let Connection::Local(socket) = &connection {
+        let made = offer_lane(socket).await?.open_as_caller(0)?;
+        lane = Some((made.notifier().listen()?, made));
+    }
+    loop {
+        for wanted in Frame::<Vec<WantedItems>>::read(&mut connection, 0).await?.header {
+            let reply = encode(wanted).await;
+            let Some((notifier, lane)) = &mut lane else {
+                reply.write(&mut connection).await?;
+                connection.flush().await?;
+                continue;
+            };
+            lane.send(&reply.header, &reply.payload)?;
+            while !lane.flush() {
+                if lane.await_room() && !notifier.notified().await {
+                    return Ok(());
+                }
             }
         }
     }
-    Ok(())
 }

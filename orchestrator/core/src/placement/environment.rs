@@ -24,13 +24,14 @@ struct RanksOnNode {
     devices: Vec<usize>,
 }
 
-/// The setup of each rank, in order. The rendezvous and the thread counts are added at launch.
+/// The setup of each rank that is wanted, in order. The rendezvous and the thread counts are added at launch.
 pub fn setups<'a>(
     experiment: Option<&str>,
     shared_env: &'a Variables,
     group: &'a GroupSpec,
     placements: &'a [RankPlacement],
     inventory: impl Fn(NodeId) -> &'a Inventory + 'a,
+    is_wanted: impl Fn(usize) -> bool + 'a,
 ) -> impl Iterator<Item = RankSetup> + 'a {
     let kind = group.demand.device;
     // Ascend's runtime takes ascending ids only, and the inventory's ascend.
@@ -63,6 +64,9 @@ pub fn setups<'a>(
         let node = nodes.get_mut(&placement.node)?;
         let local_rank = node.numbered;
         node.numbered += 1;
+        if !is_wanted(rank) {
+            return None;
+        }
         let inventory = inventory(placement.node);
         let ids = |devices: &[usize]| {
             devices.iter().filter_map(|&at| inventory.ids(kind).get(at).cloned()).collect::<Vec<_>>()

@@ -19,9 +19,9 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::disk::Disk;
 use super::job_context::{JobContext, LaunchKey, WorkerEvent};
+use super::lanes::Lanes;
 use super::launch::Launch;
 use super::log_files::RunFolder;
-use super::relay::Lanes;
 use super::spec::Script;
 use super::strays::Strays;
 use super::window::Window;
@@ -155,6 +155,7 @@ impl Actor for Agent {
                 if let Some(launch) = state.launches.get(&(job, launch)) {
                     launch.forward(rank, &message);
                 }
+                return Ok(());
             }
             Message::FromDriver(job, Ok(ToAgent::ForwardToAll(message))) => {
                 for (_, launch) in state.launches.iter().filter(|((of, _), _)| *of == job) {
@@ -176,8 +177,13 @@ impl Actor for Agent {
                 }
             }
             Message::Worker(key, rank, event) => {
+                // A sweep takes a look at every child, and each rank has several of these.
+                let changes_no_process = matches!(event, WorkerEvent::Linked(_) | WorkerEvent::Sent(_));
                 if let Some(launch) = state.launches.get_mut(&key) {
                     launch.on_event(rank, event);
+                }
+                if changes_no_process {
+                    return Ok(());
                 }
             }
             Message::Evict(job, cleared) => {

@@ -17,8 +17,8 @@ use rustix::process::{Pid, Signal, WaitStatus};
 use super::gpus::mask_by_uuid;
 use super::inspection;
 use super::job_context::{JobContext, LaunchKey, WorkerEvent};
+use super::lanes::Lanes;
 use super::port::PortLease;
-use super::relay::Lanes;
 use super::worker::Worker;
 use crate::os::tree::{self, ProcessTree};
 use crate::probe::oom_kills;
@@ -216,11 +216,7 @@ impl Launch {
         }
         self.oom_kills = oom_kills();
         self.group.clone_from(&spec.group.name);
-        let mut lanes = Lanes {
-            ends: Vec::new(),
-            max_payload: spec.group.max_message,
-            liveness: spec.group.liveness_timeout,
-        };
+        let mut lanes = Lanes { ends: Vec::new(), max_payload: spec.group.max_message };
         for setup in &spec.ranks {
             let rank = setup.position.rank;
             let started = Worker::start(&self.context, self.key, &spec, setup).await;

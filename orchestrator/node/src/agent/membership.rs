@@ -147,8 +147,9 @@ async fn be_member(
 ) -> std::io::Result<End> {
     let accepting_agent = agent.clone();
     let own_ip = head.local_ip();
+    let token = spec.network.as_ref().map(|network| network.token.clone());
     let mut listener = Listener::new(move |connection| {
-        tokio::spawn(accept::accept(connection, accepting_agent.clone()));
+        tokio::spawn(accept::accept(connection, accepting_agent.clone(), token.clone()));
     });
     let local = listener.listen_locally("agent")?;
     let mut bound = None;

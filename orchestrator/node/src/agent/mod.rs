@@ -8,6 +8,7 @@ mod disk;
 mod gpus;
 mod inspection;
 mod job_context;
+mod lanes;
 mod launch;
 mod lines;
 mod log_files;

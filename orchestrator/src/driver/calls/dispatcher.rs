@@ -11,12 +11,14 @@ use rankwise_core::group::{
 use rankwise_proto::error::{Error, RankLocation, Report};
 use rankwise_proto::ids::MAX_IN_FLIGHT;
 use rankwise_proto::messages::call::{Reply, ReplyKind, Signal};
+use rankwise_proto::messages::relay::Up;
 use rankwise_proto::messages::worker::StopMode;
-use rankwise_transport::lane::SpinPolicy;
+use rankwise_transport::lane::{Frame, SpinPolicy};
 use rankwise_transport::payload::{Payload, shards};
 use tokio::sync::oneshot;
 
 use super::references::References;
+use super::relay::Relay;
 use super::routes::{Route, Routes};
 use crate::driver::services::JobServices;
 
@@ -26,6 +28,9 @@ pub(crate) const STATE_CODEC: StateCodec<Payload> = StateCodec {
     of_shards: shards::share,
     size: Payload::size,
 };
+
+/// A caller whose call crosses to more nodes than this sleeps at once.
+const MOST_POLLED_RELAYS: usize = 4;
 
 pub(super) type ToSupervisor = Box<dyn Fn(ProcessAction) + Send>;
 
@@ -58,7 +63,7 @@ impl Dispatcher {
             routes: Routes::new(settings.world_size),
             state: GroupState::new(settings, STATE_CODEC),
             spin_policy: SpinPolicy::default(),
-            gateway_spin_policy: SpinPolicy::lingering(),
+            gateway_spin_policy: SpinPolicy::default(),
             supervisor: None,
             services,
             sleepers: Vec::new(),
@@ -93,7 +98,9 @@ impl Dispatcher {
     fn perform_queued_actions(&mut self) {
         while let Some(action) = self.state.next_call_action() {
             match action {
-                CallAction::Send { request, parts } => self.routes.send(request, &parts),
+                CallAction::Send { request, parts } => {
+                    self.routes.send(request, &parts, self.state.in_flight_count() == 1)
+                }
                 CallAction::Signal { rank, call, signal } => {
                     if matches!(signal, Signal::Cancel | Signal::Halt) {
                         self.must_listen = true;
@@ -196,7 +203,7 @@ impl Dispatcher {
     }
 
     /// Takes in one frame from a rank.
-    pub fn on_reply(&mut self, now: Instant, rank: usize, reply: Reply, mut payload: Payload) {
+    fn on_reply(&mut self, now: Instant, rank: usize, reply: Reply, mut payload: Payload) {
         let Some(references) = self.routes.references(rank) else { return };
         references.import(reply.exports, &mut payload);
         let (call, event) = match reply.kind {
@@ -231,27 +238,79 @@ impl Dispatcher {
         self.receive(rank) && self.routes.ask_to_be_notified(rank, self.is_listening)
     }
 
+    /// Of the lanes. What comes by a relay is taken in by whoever has read it.
     pub fn receive_all(&mut self) {
-        for rank in 0..self.routes.rank_count() {
+        let mut next = 0;
+        while let Some(rank) = self.routes.next_lane(next) {
             while !self.receive_and_listen(rank) {}
+            next = rank + 1;
         }
     }
 
-    /// Takes in what a call's own ranks have sent.
+    /// Takes in what a call's own ranks have put in their lanes.
     pub fn receive_for(&mut self, key: CallKey) {
-        for part in 0..self.state.call(key).part_count() {
-            if let Some(rank) = self.state.call(key).running_rank(part)
-                && self.routes.has_work(rank)
-            {
+        let parts = self.state.call(key).part_count();
+        if parts <= self.routes.lane_count() {
+            for part in 0..parts {
+                if let Some(rank) = self.state.call(key).running_rank(part)
+                    && self.routes.has_work(rank)
+                {
+                    self.receive(rank);
+                }
+            }
+            return;
+        }
+        let mut next = 0;
+        while let Some(rank) = self.routes.next_lane(next) {
+            if self.routes.has_work(rank) {
                 self.receive(rank);
+            }
+            next = rank + 1;
+        }
+    }
+
+    /// Takes in all that has been read from a relay.
+    pub fn receive_relayed(&mut self, relay: &Arc<Relay>) {
+        // A rank that has been restarted may have another by now.
+        let is_current =
+            |routes: &Routes, rank| routes.relay_of(rank).is_some_and(|own| Arc::ptr_eq(own, relay));
+        while let Some(Frame { header, payload: bundle }) = relay.stream.receive() {
+            let now = Instant::now();
+            match header {
+                Up::Replies(replies) => {
+                    for (rank, reply, place) in replies {
+                        let Some(payload) = bundle.unbundle(&place) else {
+                            return relay.on_end(std::io::ErrorKind::InvalidData.into());
+                        };
+                        if is_current(&self.routes, rank) {
+                            self.on_reply(now, rank, reply, payload);
+                        }
+                    }
+                }
+                Up::Halted(rank, call, begun) if is_current(&self.routes, rank) => {
+                    self.state.handle_rank(now, rank, call, RankEvent::Halted { begun });
+                    self.perform_actions();
+                }
+                Up::Halted(..) | Up::Flush => {}
+                Up::Damaged(launch, rank, cause) => relay.on_damaged(launch, rank, cause),
+                Up::Attached(launch, refusal) => relay.on_attached(launch, refusal),
+                Up::Broken(node, cause) => relay.on_forwarding_ended(node, cause),
             }
         }
     }
 
-    /// Whether its reply is the next to come, and will come through a lane.
-    pub fn is_worth_spinning_for(&self, key: CallKey) -> bool {
-        self.state.is_next_to_end(key)
-            && !self.state.call(key).silent_ranks().any(|rank| self.routes.is_relayed(rank))
+    /// The relays to poll beside the lanes, if the call's reply is the next to come and polling for it may pay.
+    pub fn relays_to_poll(&self, key: CallKey) -> Option<Vec<Arc<Relay>>> {
+        let mut relays = self.state.is_next_to_end(key).then(Vec::new)?;
+        for relay in self.state.call(key).silent_ranks().filter_map(|rank| self.routes.relay_of(rank)) {
+            if !relays.iter().any(|known| Arc::ptr_eq(known, relay)) {
+                if relays.len() == MOST_POLLED_RELAYS {
+                    return None;
+                }
+                relays.push(relay.clone());
+            }
+        }
+        Some(relays)
     }
 
     /// `waker` is woken at the call's next change.

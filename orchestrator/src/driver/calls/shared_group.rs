@@ -8,23 +8,23 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use rankwise_core::group::{
-    Completed, GroupEvent, GroupSettings, GroupState, ProcessAction, RankBacklog, RankEvent, Snapshot,
-    StartId, StopReason,
+    Completed, GroupEvent, GroupSettings, GroupState, ProcessAction, RankBacklog, Snapshot, StartId,
+    StopReason,
 };
+use rankwise_core::relay::MOST_HELD;
 use rankwise_proto::error::{Error, ErrorKind, RankLocation, Report};
 use rankwise_proto::ids::ObjectId;
-use rankwise_proto::messages::relay::Up;
-use rankwise_transport::lane::{self, Frame, Lane};
-use rankwise_transport::net::Connection;
+use rankwise_transport::lane::{FrameStream, Lane};
+use rankwise_transport::net::RemoteStream;
 use rankwise_transport::payload::Payload;
 use rankwise_transport::runtime::{Task, on_panic};
-use tokio::io::{AsyncRead, BufReader};
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{Notify, oneshot};
 
 use super::dispatcher::Dispatcher;
 use super::references::{OwnerHandle, References};
-use super::routes::{Relay, Route};
+use super::relay::Relay;
+use super::routes::Route;
 use crate::driver::services::JobServices;
 
 struct Locked {
@@ -224,27 +224,33 @@ impl SharedGroup {
         Ok(Route::by_lane(rank, owner, lane, Box::new(on_damage), task))
     }
 
-    /// The routes to the ranks of another machine. `on_end` is called when the stream ends.
-    pub fn routes_by_relay(
+    /// Serves a stream to an agent, until `given_up` or until no launch uses it. Call it on the data runtime.
+    pub fn open_relay(
         self: &Arc<Self>,
-        ranks: impl Iterator<Item = (usize, Arc<dyn OwnerHandle>)>,
-        stream: Connection,
+        stream: RemoteStream,
         max_payload: u64,
-        on_end: impl FnOnce(io::Error) + Send + 'static,
-    ) -> Vec<Route> {
-        let shared = Arc::downgrade(self);
-        let (outbox, mut frames) = mpsc::unbounded_channel();
+        given_up: impl Future<Output = ()> + Send + 'static,
+    ) -> io::Result<Arc<Relay>> {
+        let (stream, task) = FrameStream::new(stream, max_payload.max(MOST_HELD))?;
+        let relay = Relay::new(stream);
+        let (shared, served) = (Arc::downgrade(self), Arc::downgrade(&relay));
         let panicked = fail_group(shared.clone());
         let serve = async move {
-            let (reader, writer) = tokio::io::split(stream);
-            let send = lane::write_frames(writer, futures::stream::poll_fn(|cx| frames.poll_recv(cx)));
-            if let Err(cause) = tokio::try_join!(read_relay(shared, reader, max_payload), send) {
-                on_end(cause);
+            let take_in = || {
+                if let Some((shared, relay)) = shared.upgrade().zip(served.upgrade()) {
+                    shared.turn(|dispatcher| dispatcher.receive_relayed(&relay));
+                }
+            };
+            let cause = tokio::select! {
+                cause = task.serve(take_in) => cause,
+                () = given_up => io::Error::other("its node is lost"),
+            };
+            if let Some(relay) = served.upgrade() {
+                relay.on_end(cause);
             }
         };
-        let task = Task::spawn_on(&self.data, on_panic(serve, panicked));
-        let relay = Relay::new(outbox, task);
-        ranks.map(|(rank, owner)| Route::by_relay(rank, owner, relay.clone())).collect()
+        relay.task.get_or_init(|| Task::spawn(on_panic(serve, panicked)));
+        Ok(relay)
     }
 }
 
@@ -256,25 +262,6 @@ fn fail_group(shared: Weak<SharedGroup>) -> impl FnOnce() {
                 dispatcher.fail(Report::new(ErrorKind::WorkerLost, "a task of the driver has panicked"))
             });
         }
-    }
-}
-
-async fn read_relay(
-    shared: Weak<SharedGroup>,
-    reader: impl AsyncRead + Unpin,
-    max_payload: u64,
-) -> io::Result<()> {
-    let mut reader = BufReader::with_capacity(lane::STREAM_BUFFER, reader);
-    loop {
-        let Frame { header, payload } = Frame::read(&mut reader, max_payload).await?;
-        let Some(shared) = shared.upgrade() else { return Ok(()) };
-        let now = Instant::now();
-        shared.turn(|dispatcher| match header {
-            Up::Reply(rank, reply) => dispatcher.on_reply(now, rank, reply, payload),
-            Up::Halted(rank, call, begun) => {
-                dispatcher.state.handle_rank(now, rank, call, RankEvent::Halted { begun })
-            }
-        });
     }
 }
 

@@ -1,4 +1,4 @@
-//! A caller's hold on its call, and how it waits: by polling the lanes for a moment, and then asleep.
+//! A caller's hold on its call, and how it waits: by polling the lanes and relays for a moment, and then asleep.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -69,15 +69,24 @@ impl Ticket {
         let Some(key) = self.key else { return Poll::Pending };
         let mut spin = None;
         let mut may_spin = !self.holding.is_shared;
+        let mut relays = Vec::new();
         loop {
             let mut step = |dispatcher: &mut Dispatcher| {
+                for (relay, _) in &relays {
+                    dispatcher.receive_relayed(relay);
+                }
                 let mut found = look(&mut dispatcher.state, key);
                 if found.is_none() {
                     dispatcher.receive_for(key);
                     found = look(&mut dispatcher.state, key);
                 }
-                if found.is_none() && may_spin && dispatcher.is_worth_spinning_for(key) {
+                if found.is_none()
+                    && may_spin
+                    && let Some(wanted) = dispatcher.relays_to_poll(key)
+                {
                     spin = self.holding.spin_policy(dispatcher).begin(Instant::now());
+                    let wanted = wanted.into_iter().filter(|_| spin.is_some());
+                    relays.extend(wanted.map(|relay| (relay.clone(), relay.stream.begin_polling())));
                 }
                 if let Some(ended) = spin.take_if(|spin| found.is_some() || spin.is_over()) {
                     self.holding.spin_policy(dispatcher).end(ended, found.is_some());
@@ -92,6 +101,9 @@ impl Ticket {
             }
             let Some(spin) = &mut spin else { return Poll::Pending };
             spin.pause();
+            for (_, polling) in &relays {
+                polling.read();
+            }
             may_spin = false;
         }
     }

@@ -19,7 +19,7 @@ pub(super) async fn serve(mut session: Session, wakeups: Wakeups) {
     let tick = (session.services.settings.liveness_timeout / 4).clamp(Duration::from_millis(1), LONGEST_TICK);
     let mut ticks = tokio::time::interval(tick);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut spin_policy = SpinPolicy::lingering();
+    let mut spin_policy = SpinPolicy::default();
     loop {
         let Ok(is_idle) = take_turn(&mut session, &mut spin_policy).await else { return };
         tokio::select! {

@@ -51,14 +51,15 @@ pub(super) fn prefetch(callee: &Callee, payloads: &[Payload], on_rank: Option<us
     if call.parts.len() == 1 || call.scheduling.any.is_some() {
         return None;
     }
-    let Found::Running(directory) = group.services.directories.find(group.spec.name(), None) else {
+    let ranks = Vec::from_iter(call.parts.iter().map(|part| part.rank));
+    let Found::Running(directory) = group.services.directories.find(group.spec.name(), None, &ranks) else {
         return None;
     };
     let (mut fetches, unfinished_ranks) = (Vec::new(), Arc::<Mutex<BTreeSet<usize>>>::default());
     for part in call.parts {
         let (rank, unfinished) = (part.rank, unfinished_ranks.clone());
         let fetch =
-            on_one_rank(directory.ranks.get(rank)?.clone(), reference.clone(), part.payload?.items?.start);
+            on_one_rank(directory.ranks.get(&rank)?.clone(), reference.clone(), part.payload?.items?.start);
         fetches.push(async move {
             unfinished.lock().insert(rank);
             let fetched = fetch.await;

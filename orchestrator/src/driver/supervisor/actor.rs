@@ -246,7 +246,10 @@ impl StartTask {
             Err(cause) => return Some(GroupEvent::Unplaceable { start: self.id, cause: *cause }),
         };
         match replica {
-            None => services.directories.reset(&settings.name, Some(self.launch.id)),
+            None => {
+                services.directories.reset(&settings.name, Some(self.launch.id));
+                self.launch.relays.plan(&launches);
+            }
             Some(_) => services.directories.reopen(&settings.name, &ranks),
         }
         let cause = self.start_and_connect(&launches).await.err()?;
@@ -281,7 +284,10 @@ impl StartTask {
         for (node, spec) in launches.iter().zip(self.launch.specs_for(launches, settings.world_size).await?) {
             on_each_node.push(async move {
                 let locations = self.launch.start_processes(node, spec, on_loss.clone()).await?;
-                LaunchResult::Ok((locations, routes_to(node, services, group, on_loss).await?))
+                LaunchResult::Ok((
+                    locations,
+                    routes_to(node, (services, &self.launch.relays), group, on_loss).await?,
+                ))
             });
         }
         let (locations, routes): (Vec<_>, Vec<_>) = try_join_all(on_each_node).await?.into_iter().unzip();

@@ -9,16 +9,17 @@ use rankwise_proto::error::{ErrorKind, Report};
 use rankwise_proto::ids::{JobId, JobNode, RemoteId};
 use rankwise_proto::messages::agent::{Ask, Hello};
 use rankwise_proto::messages::call::Owner;
+use rankwise_proto::messages::relay::Attachment;
 use rankwise_proto::token::Token;
-use rankwise_transport::lane::LaneEnd;
+use rankwise_transport::lane::{LaneEnd, accept_lane};
 use rankwise_transport::limits::Shortage;
-use rankwise_transport::net::handover::receive_descriptors;
 use rankwise_transport::net::{Connection, NetError};
 use rankwise_transport::runtime::DATA;
-use tokio::io::Interest;
 
 use super::node_launch::{LaunchResult, NodeLaunch, OnLoss};
-use crate::driver::calls::{OwnerHandle, Route, SharedGroup};
+use super::relays::Relays;
+use crate::driver::agent_link::AgentLink;
+use crate::driver::calls::{OwnerHandle, RelayEnd, Route, SharedGroup};
 use crate::driver::services::JobServices;
 
 struct RankProcess {
@@ -47,23 +48,16 @@ impl OwnerHandle for RankProcess {
     }
 }
 
-/// What an agent gives a driver that asks for a launch's lanes.
-enum Handed {
-    Lanes(Vec<LaneEnd>),
-    Relay(Connection),
-}
-
-async fn ask_for_lanes(launch: Arc<NodeLaunch>, hello: Hello) -> Result<Handed, NetError> {
-    let socket = match launch.agent.open(&hello).await? {
-        Connection::Local(socket) => socket,
-        stream @ Connection::Remote(_) => return Ok(Handed::Relay(stream)),
+/// For a launch on this machine.
+async fn ask_for_lanes(launch: Arc<NodeLaunch>, job: JobId) -> Result<Vec<LaneEnd>, NetError> {
+    let Connection::Local(socket) = launch.agent.open(&Hello::Lanes(job, launch.id)).await? else {
+        return Err(io::Error::from(io::ErrorKind::InvalidData).into());
     };
     let mut ends = Vec::with_capacity(launch.ranks.len());
     for _ in &launch.ranks {
-        let descriptors = socket.async_io(Interest::READABLE, || receive_descriptors(&socket)).await?;
-        ends.push(LaneEnd::from_descriptors(&mut descriptors.into_iter())?);
+        ends.push(accept_lane(&socket).await?);
     }
-    Ok(Handed::Lanes(ends))
+    Ok(ends)
 }
 
 fn unreadable(cause: &io::Error) -> String {
@@ -75,29 +69,45 @@ fn unreadable(cause: &io::Error) -> String {
     }
 }
 
-async fn report_relay_end(launch: Arc<NodeLaunch>, cause: io::Error, on_loss: OnLoss) {
+/// `first` is the agent that the relay leads to.
+async fn report_relay_end(launch: Arc<NodeLaunch>, first: Arc<AgentLink>, end: RelayEnd, on_loss: OnLoss) {
+    let (node, forwarder) = (&launch.agent.contact.name, &first.contact.name);
+    let broken = if let RelayEnd::Own(_) = end { &first } else { &launch.agent };
     // A node that does not answer this either is lost, and that is the better report.
-    if launch.ask(Ask::Vitals).await.is_err() {
-        return;
-    }
-    let node = &launch.agent.contact.name;
-    let report = match cause.kind() {
-        _ if Shortage::of(&cause).is_some() => launch.blame(unreadable(&cause)),
-        io::ErrorKind::InvalidData => launch.blame(unreadable(&cause)),
-        kind => {
-            let what = if kind == io::ErrorKind::TimedOut { "stalled" } else { "broke off" };
+    let answer = broken.ask(launch.id, Ask::Vitals).await;
+    let is_behind = broken.contact.id != launch.agent.contact.id;
+    let through = if is_behind { format!(", which forwards to node {node},") } else { String::new() };
+    let report = match (answer, end) {
+        (Err(_), _) if !is_behind => return,
+        (Err(why), _) => {
+            // By then, the loss of that node's own ranks is reported, which is the first cause.
+            first.lost().await;
+            launch.blame(format!("is out of reach: its calls went through node {forwarder}, whose agent {why}"))
+        }
+        (Ok(_), RelayEnd::Damaged(rank, cause)) => {
+            let problem = format!("is given up, because the agent of node {node} could not take in a reply: {cause}");
+            return on_loss(launch.loss(Report::new(ErrorKind::WorkerLost, problem).in_group(&launch.group).on_rank(rank)));
+        }
+        (Ok(_), RelayEnd::Forwarded(cause)) => launch.blame(format!(
+            "is out of reach: the stream of calls from node {forwarder} to node {node} ended ({cause}), though its agent answers"
+        )),
+        (Ok(_), RelayEnd::Own(cause)) if Shortage::of(&cause).is_some() || cause.kind() == io::ErrorKind::InvalidData => {
+            launch.blame(unreadable(&cause))
+        }
+        (Ok(_), RelayEnd::Own(cause)) => {
+            let what = if cause.kind() == io::ErrorKind::TimedOut { "stalled" } else { "broke off" };
             launch
-                .blame(format!("is out of reach: the stream of calls to node {node} {what} ({cause}), though its agent answers"))
+                .blame(format!("is out of reach: the stream of calls to node {forwarder}{through} {what} ({cause}), though its agent answers"))
                 .note("if only large messages fail, check that the MTU is the same along the way")
         }
     };
-    on_loss(launch.node_loss(report));
+    on_loss(launch.loss_with_node(broken, report));
 }
 
 /// `on_loss` hears if a route fails later.
 pub(super) async fn routes_to(
     launch: &Arc<NodeLaunch>,
-    services: &JobServices,
+    (services, relays): (&JobServices, &Relays),
     group: &Arc<SharedGroup>,
     on_loss: &OnLoss,
 ) -> LaunchResult<Vec<Route>> {
@@ -105,10 +115,6 @@ pub(super) async fn routes_to(
         let whose = if cause.shortage().is_some() { "the driver is " } else { "" };
         Box::new(launch.blame(format!("could not be connected to: {whose}{cause}")))
     };
-    // On the data runtime, which then owns the socket.
-    let handed = DATA.run(ask_for_lanes(launch.clone(), Hello::Lanes(services.id, launch.id))).await;
-    let handed = handed.map_err(NetError::from).flatten().map_err(unconnected)?;
-    let max_message = services.settings.max_message;
     let ranks = launch.ranks.iter().map(|&rank| {
         let process = RankProcess {
             launch: launch.clone(),
@@ -119,25 +125,42 @@ pub(super) async fn routes_to(
         };
         (rank, Arc::new(process) as Arc<dyn OwnerHandle>)
     });
-    match handed {
-        Handed::Relay(mut stream) => {
+    let Some(address) = launch.agent.address else {
+        let ends = DATA.run(ask_for_lanes(launch.clone(), services.id)).await;
+        let ends = ends.map_err(NetError::from).flatten().map_err(unconnected)?;
+        let route = |((rank, owner), end): ((usize, _), LaneEnd)| {
             let (launch, on_loss) = (launch.clone(), on_loss.clone());
-            stream
-                .notice_silence(services.settings.liveness_timeout)
-                .map_err(|cause| unconnected(cause.into()))?;
-            let on_end = move |cause| _ = tokio::spawn(report_relay_end(launch, cause, on_loss));
-            Ok(group.routes_by_relay(ranks, stream, max_message, on_end))
-        }
-        Handed::Lanes(ends) => {
-            let route = |((rank, owner), end): ((usize, _), LaneEnd)| {
-                let (launch, on_loss) = (launch.clone(), on_loss.clone());
-                let on_damage = move |cause| {
-                    let report = Report::new(ErrorKind::WorkerLost, unreadable(&cause));
-                    on_loss(launch.loss(report.in_group(&launch.group).on_rank(rank)));
-                };
-                group.route_by_lane(rank, owner, end.open_as_caller(max_message)?, on_damage)
+            let on_damage = move |cause| {
+                let report = Report::new(ErrorKind::WorkerLost, unreadable(&cause));
+                on_loss(launch.loss(report.in_group(&launch.group).on_rank(rank)));
             };
-            ranks.zip(ends).map(route).collect::<io::Result<_>>().map_err(|cause| unconnected(cause.into()))
-        }
-    }
+            group.route_by_lane(rank, owner, end.open_as_caller(services.settings.max_message)?, on_damage)
+        };
+        return ranks
+            .zip(ends)
+            .map(route)
+            .collect::<io::Result<_>>()
+            .map_err(|cause| unconnected(cause.into()));
+    };
+    let attach = || async move {
+        let (first, relay) = relays.to(&launch.agent, services, group).await;
+        let node = launch.agent.contact.id;
+        let elsewhere = (first.contact.id != node).then_some((node, address));
+        let (watched, on_loss, runtime) =
+            (launch.clone(), on_loss.clone(), tokio::runtime::Handle::current());
+        let on_end = move |end| _ = runtime.spawn(report_relay_end(watched, first, end, on_loss));
+        let attachment = Attachment { launch: launch.id, ranks: launch.ranks.clone(), elsewhere };
+        let attached = match relay {
+            Ok(relay) => relay.attach(attachment, on_end).await.map_err(|why| io::Error::other(why).into()),
+            Err(cause) => Err(cause),
+        };
+        (attached, elsewhere.is_some())
+    };
+    let attached = match attach().await {
+        // A node that cannot be reached through another gets a relay of its own.
+        (Err(_), true) => attach().await.0,
+        (attached, _) => attached,
+    };
+    let attached = attached.map_err(unconnected)?;
+    Ok(ranks.map(|(rank, owner)| Route::by_relay(rank, owner, attached.clone())).collect())
 }

@@ -21,6 +21,7 @@ use tokio::time::timeout;
 use super::launch_specs::launch_specs;
 use super::node_launch::{LaunchResult, NodeLaunch, OnLoss, RankLoss};
 use super::nodes::NodeSearch;
+use super::relays::Relays;
 use super::worker_messages::WorkerMessages;
 use crate::driver::agent_link::NodeEvent;
 use crate::driver::services::JobServices;
@@ -52,6 +53,7 @@ pub(crate) struct GroupLaunch {
     /// Replicas that lose one node together ask the head one at a time.
     searching: tokio::sync::Mutex<()>,
     pub(super) worker_messages: Arc<WorkerMessages>,
+    pub(super) relays: Relays,
 }
 
 impl GroupLaunch {
@@ -59,6 +61,7 @@ impl GroupLaunch {
         Arc::new(Self {
             id: LaunchId(services.fresh_id()),
             worker_messages: WorkerMessages::new(services.clone(), spec.clone()),
+            relays: Relays::default(),
             spec,
             services,
             python,

@@ -1,6 +1,6 @@
 //! What each node is told to start: who its ranks are, and their environment.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -60,18 +60,28 @@ pub(super) fn launch_specs(
     };
     let inventories: HashMap<_, _> =
         launches.iter().map(|launch| (launch.agent.contact.id, &launch.agent.contact.inventory)).collect();
-    // Another replica's node may be missing here, and its setups are not used.
-    let inventory = |node| inventories.get(&node).copied().unwrap_or(&launches[0].agent.contact.inventory);
-    let config = &services.config;
-    let mut setups: Vec<_> =
-        environment::setups(config.experiment.as_deref(), &config.env, group, placements, inventory)
-            .map(Some)
-            .collect();
+    // A rank may have been moved since its node was chosen. That start is then about to fail.
+    let any_inventory = &launches[0].agent.contact.inventory;
+    let wanted: BTreeSet<usize> = launches.iter().flat_map(|launch| launch.ranks.iter().copied()).collect();
+    let (config, inventory, is_wanted) = (
+        &services.config,
+        |node| inventories.get(&node).copied().unwrap_or(any_inventory),
+        |rank| wanted.contains(&rank),
+    );
+    let mut setups: HashMap<_, _> = environment::setups(
+        config.experiment.as_deref(),
+        &config.env,
+        group,
+        placements,
+        inventory,
+        is_wanted,
+    )
+    .map(|setup| (setup.position.rank, setup))
+    .collect();
     let ranks_by_node = services.ranks_by_node();
     let mut specs = Vec::new();
     for launch in launches {
-        let mut ranks: Vec<_> =
-            launch.ranks.iter().filter_map(|&rank| setups.get_mut(rank)?.take()).collect();
+        let mut ranks: Vec<_> = launch.ranks.iter().filter_map(|rank| setups.remove(rank)).collect();
         for setup in &mut ranks {
             setup.env.insert(MASTER_ADDR.to_owned(), master.ip().to_string());
             setup.env.insert(MASTER_PORT.to_owned(), master.port().to_string());

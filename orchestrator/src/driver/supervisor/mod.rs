@@ -8,6 +8,7 @@ mod inspect;
 mod launch_specs;
 mod node_launch;
 mod nodes;
+mod relays;
 mod script;
 mod script_attempt;
 mod script_setup;
@@ -16,6 +17,7 @@ mod worker_messages;
 
 pub(super) use self::actor::{CurrentLaunch, Supervisor};
 pub(super) use self::inspect::{activities, inspect, last_output};
+pub use self::relays::limit_relays;
 pub(crate) use self::script::{ScriptEnd, ScriptRunner};
 pub(crate) use self::script_attempt::ErrorFile;
 pub(crate) use self::script_setup::ScriptSettings;

@@ -63,11 +63,12 @@ impl NodeLaunch {
 
     /// For a fault of the whole node.
     pub fn node_loss(&self, cause: Report) -> RankLoss {
-        let reach = if self.agent.head_loss().is_some() {
-            Reach::Cluster
-        } else {
-            Reach::Node(self.agent.contact.id)
-        };
+        self.loss_with_node(&self.agent, cause)
+    }
+
+    /// For a fault of that agent's node: its own, or one that its calls go through.
+    pub fn loss_with_node(&self, agent: &AgentLink, cause: Report) -> RankLoss {
+        let reach = if agent.head_loss().is_some() { Reach::Cluster } else { Reach::Node(agent.contact.id) };
         RankLoss { reach, ..self.loss(cause) }
     }
 

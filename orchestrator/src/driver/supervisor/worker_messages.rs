@@ -58,8 +58,8 @@ impl WorkerMessages {
                 };
                 services.directories.list(name, rank, listing);
             }
-            FromWorker::Seek(role) => {
-                let found = services.directories.find(name, role.as_deref());
+            FromWorker::Seek(role, ranks) => {
+                let found = services.directories.find(name, role.as_deref(), &ranks);
                 launch.agent.tell(launch.id, rank, ToWorker::Found(role, found));
             }
             FromWorker::WantsGateway(address) => {

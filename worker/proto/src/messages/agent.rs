@@ -20,8 +20,10 @@ use crate::program::{EntryPoint, Program};
 pub enum Hello {
     /// Becomes the job's link.
     Control(Box<JobSpec>),
-    /// Takes a launch's lanes: as descriptors within the machine, and else as a relay.
+    /// Takes a launch's lanes, as descriptors within the machine.
     Lanes(JobId, LaunchId),
+    /// Becomes a [relay](super::relay) from another machine, which may be silent for so long.
+    Relay(JobId, Duration),
     /// Offers the driver's executable.
     Program(Program),
 }

@@ -6,9 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::element::{Element, ElementKind, ReduceOp};
 
-/// Ranks compare their operations on devices over a tree, in which each has up to so many children.
-pub const TREE_WIDTH: usize = 32;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Operation {
     Barrier,

@@ -65,7 +65,7 @@ pub enum Greeting {
     Connect(PeerProcess),
     /// Asks the higher rank to dial this listing.
     DialMe(Peer, Listing),
-    /// A frame of [`WantedItems`] follows. Each is answered by a frame, in their order.
+    /// Frames of [`WantedItems`] follow. Each is answered by a frame, in their order.
     Fetch,
     /// From the driver. The rank fetches the item at this position, answers with a `Result<(), Report>`, and
     /// keeps it until the connection ends.
@@ -75,7 +75,13 @@ pub enum Greeting {
 }
 
 /// Some items of a stored value, or all of it.
-pub type WantedItems = (RemoteId, Option<std::ops::Range<usize>>);
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WantedItems {
+    pub id: RemoteId,
+    pub items: Option<std::ops::Range<usize>>,
+    /// Whether the first of them will do, if they are a long `Vec` of numbers.
+    pub takes_fewer: bool,
+}
 
 /// A peer, and the name that tells its process from an earlier one of a replica that was restarted.
 pub type PeerProcess = (Peer, LocalName);

@@ -1,4 +1,4 @@
-//! Which NCCL operations some ranks have entered, summed up so that one rank can judge all.
+//! Which operations some ranks have entered, summed up so that one rank can judge all.
 
 use std::collections::BTreeMap;
 
@@ -45,6 +45,15 @@ pub struct Tally {
     /// The fingerprint of the communicator, if all of them have the same one.
     pub communicator: Option<u64>,
     operations: Vec<Votes>,
+    /// The data of a small collective on the host, in any order.
+    pub contributions: Vec<Contribution>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Contribution {
+    pub position: usize,
+    #[serde(with = "serde_bytes")]
+    pub bytes: Vec<u8>,
 }
 
 /// What the root makes of a whole tally.
@@ -76,6 +85,30 @@ pub enum Difference {
     Transfer(Transfer),
 }
 
+impl Difference {
+    /// What the rank at fault did, as the collective with this number among so many ranks.
+    pub fn reason(&self, number: u64, size: usize) -> String {
+        match self {
+            Self::Signature { own, usual, usual_ranks } => {
+                format!(
+                    "entered {own} as collective {number}, where {usual_ranks} of the {size} ranks entered {usual}"
+                )
+            }
+            Self::Transfer(transfer) => {
+                let (kind, len) = transfer.elements;
+                let (lacks, other, does) = match transfer.is_send {
+                    true => ("recv", transfer.from, "sends"),
+                    false => ("send", transfer.to, "expects"),
+                };
+                format!(
+                    "has no {lacks} for the {len} {kind} that rank {other} of the communicator {does}, in the \
+                     group that is collective {number}"
+                )
+            }
+        }
+    }
+}
+
 impl Tally {
     pub fn of<'a>(
         rank: usize,
@@ -86,7 +119,12 @@ impl Tally {
             votes: vec![Vote { signature: entered.signature, ranks: 1, lowest_rank: rank }],
             unmatched: entered.transfers.clone(),
         };
-        Self { communicator, operations: entered.map(votes).collect() }
+        Self { communicator, operations: entered.map(votes).collect(), contributions: Vec::new() }
+    }
+
+    /// Of one rank in a collective on the host.
+    pub fn on_host(rank: usize, signature: Signature) -> Self {
+        Self::of(rank, None, [Entered { signature, transfers: Vec::new() }].iter())
     }
 
     #[allow(clippy::len_without_is_empty, reason = "every rank enters at least one")]
@@ -99,6 +137,7 @@ impl Tally {
             self.communicator = None;
         }
         self.operations.truncate(other.len());
+        self.contributions.extend(other.contributions);
         for (own, other) in self.operations.iter_mut().zip(other.operations) {
             for vote in other.votes {
                 match own.votes.iter_mut().find(|known| known.signature == vote.signature) {

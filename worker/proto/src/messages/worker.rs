@@ -155,8 +155,8 @@ pub enum ToWorker {
 pub enum FromWorker {
     /// The lane is open and heartbeats are answered.
     Ready(PeerAddress),
-    /// Asks the driver for the ranks that serve a role, or for those of its own group.
-    Seek(Option<String>),
+    /// Asks the driver for these ranks of the group that serves a role, or of its own. With none, whether all listen.
+    Seek(Option<String>, Vec<usize>),
     /// This sequence waits in `across` for the group of this name.
     Meeting {
         sequence: Sequence,

@@ -5,7 +5,7 @@
 
 mod file;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rankwise_proto::element::{ElementKind, ReduceOp};
 use rankwise_proto::encoding::{decode_message, encode_message};
@@ -81,6 +81,7 @@ fn samples<T: Serialize + DeserializeOwned>(tracer: &mut Tracer) -> Vec<String> 
 const TYPES: &[fn(&mut Tracer) -> Vec<String>] = &[
     samples::<Version>,
     samples::<IpAddr>,
+    samples::<SocketAddr>,
     samples::<ErrorKind>,
     samples::<ElementKind>,
     samples::<ReduceOp>,
@@ -122,6 +123,7 @@ const TYPES: &[fn(&mut Tracer) -> Vec<String>] = &[
     samples::<peer::Channel>,
     samples::<peer::Absence>,
     samples::<peer::Greeting>,
+    samples::<peer::WantedItems>,
     samples::<peer::PeerMessage>,
     samples::<agent::Fault>,
     samples::<agent::OutputChannel>,

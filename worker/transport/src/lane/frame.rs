@@ -15,7 +15,10 @@ use crate::shm::Draft;
 const PIECE: usize = 64 << 10;
 
 /// Fresh shared memory takes a millisecond for each MiB, which other groups must not wait for.
-static ALLOCATING: BlockingThread = BlockingThread::new("rankwise-alloc");
+pub(super) static ALLOCATING: BlockingThread = BlockingThread::new("rankwise-alloc");
+
+/// The size from which a block is left to [`ALLOCATING`].
+pub(super) const SLOW_TO_ALLOCATE: usize = 4 << 20;
 
 /// A whole frame.
 #[derive(Debug)]
@@ -145,7 +148,7 @@ impl<H: serde::de::DeserializeOwned> Frame<H> {
         read_up_to(stream, prefix.head(), &mut head).await?;
         read_up_to(stream, prefix.bytes, &mut bytes).await?;
         for BlockHeader { len, .. } in prefix.table(&head, max_payload)? {
-            let mut draft = if len < 64 * PIECE {
+            let mut draft = if len < SLOW_TO_ALLOCATE {
                 Draft::new(len)?
             } else {
                 ALLOCATING.run(move || Draft::new(len)).await??

@@ -1,14 +1,13 @@
-//! The reading half of a lane. A frame is given out only when all of it has arrived.
+//! The reading half of a lane.
 
-use std::collections::VecDeque;
 use std::io;
 
 use serde::de::DeserializeOwned;
 
+use super::assembly::{Assembly, Source};
 use super::fd_channel::FdChannel;
-use super::frame::{BlockHeader, Frame, Prefix};
+use super::frame::Frame;
 use super::memory::{Direction, LaneMemory};
-use crate::payload::{FEW, Inline, Payload};
 use crate::shm::{Block, Draft};
 
 pub(super) struct Incoming {
@@ -16,30 +15,39 @@ pub(super) struct Incoming {
     pub(super) read: u64,
     /// How far the writer is known to be. Looking again costs a cache miss.
     pub(super) end: u64,
-    max_payload: u64,
-    /// The parts of the frame that is arriving, in their order.
-    prefix: Option<Prefix>,
-    head: Vec<u8>,
-    table: Option<VecDeque<BlockHeader>>,
-    bytes: Vec<u8>,
-    blocks: Vec<Block>,
-    draft: Option<(Draft, usize)>,
+    assembly: Assembly,
+}
+
+/// What is known to be in the ring.
+struct Unread<'a> {
+    memory: &'a LaneMemory,
+    fd_channel: &'a FdChannel,
+    direction: Direction,
+    read: &'a mut u64,
+    end: u64,
+}
+
+impl Source for Unread<'_> {
+    #[inline]
+    fn take(&mut self, wanted: usize, sink: &mut dyn FnMut(&[u8])) -> io::Result<bool> {
+        let len = wanted.min((self.end - *self.read) as usize);
+        self.memory.read(self.direction, *self.read, len, sink);
+        *self.read += len as u64;
+        Ok(len == wanted)
+    }
+
+    fn take_block(&mut self, len: usize) -> io::Result<Block> {
+        self.fd_channel.take(len)
+    }
+
+    fn draft(&mut self, len: usize) -> io::Result<Option<Draft>> {
+        Draft::on_heap(len).map(Some)
+    }
 }
 
 impl Incoming {
     pub fn new(direction: Direction, max_payload: u64) -> Self {
-        Self {
-            direction,
-            read: 0,
-            end: 0,
-            max_payload,
-            prefix: None,
-            head: vec![],
-            table: None,
-            bytes: vec![],
-            blocks: vec![],
-            draft: None,
-        }
+        Self { direction, read: 0, end: 0, assembly: Assembly::new(max_payload) }
     }
 
     pub(super) fn advance<H: DeserializeOwned>(
@@ -47,59 +55,7 @@ impl Incoming {
         memory: &LaneMemory,
         fd_channel: &FdChannel,
     ) -> io::Result<Option<Frame<H>>> {
-        let Self { direction, read, end, max_payload, prefix, head, table, bytes, blocks, draft } = self;
-        // Passes on up to `wanted` bytes, and tells whether that was all.
-        let mut take = |wanted: usize, sink: &mut dyn FnMut(&[u8])| {
-            let len = wanted.min((*end - *read) as usize);
-            memory.read(*direction, *read, len, sink);
-            *read += len as u64;
-            len == wanted
-        };
-        let mut fill = |part: &mut Vec<u8>, len: usize| {
-            take(len - part.len(), &mut |piece| part.extend_from_slice(piece))
-        };
-
-        if prefix.is_none()
-            && fill(head, Prefix::LEN)
-            && let Some(lengths) = head.first_chunk()
-        {
-            let len = prefix.insert(Prefix::read(lengths, *max_payload)?).bytes;
-            bytes.try_reserve_exact(len).map_err(|_| io::ErrorKind::OutOfMemory)?;
-            head.clear();
-        }
-        let Some(lengths) = prefix.filter(|prefix| fill(head, prefix.head()) && fill(bytes, prefix.bytes))
-        else {
-            return Ok(None);
-        };
-        let mut entries = match table.take() {
-            Some(rest) => rest,
-            None if lengths.blocks == 0 => VecDeque::new(),
-            None => lengths.table(head, *max_payload)?.into(),
-        };
-        while let Some(&BlockHeader { len, is_by_reference }) = entries.front() {
-            if is_by_reference {
-                blocks.push(fd_channel.take(len)?);
-            } else {
-                let (mut block, mut done) =
-                    draft.take().map_or_else(|| Draft::on_heap(len).map(|block| (block, 0)), Ok)?;
-                let is_whole = take(len - done, &mut |piece| {
-                    block.bytes_mut()[done..][..piece.len()].copy_from_slice(piece);
-                    done += piece.len();
-                });
-                if !is_whole {
-                    *draft = Some((block, done));
-                    *table = Some(entries);
-                    return Ok(None);
-                }
-                blocks.push(block.finish());
-            }
-            entries.pop_front();
-        }
-        let header = lengths.parse(head);
-        head.clear();
-        *prefix = None;
-        let inline = if bytes.len() <= FEW { Inline::copy_of(bytes) } else { std::mem::take(bytes).into() };
-        bytes.clear();
-        Ok(Some(Frame { header: header?, payload: Payload::new(inline, std::mem::take(blocks)) }))
+        let Self { direction, read, end, assembly } = self;
+        assembly.advance(&mut Unread { memory, fd_channel, direction: *direction, read, end: *end })
     }
 }

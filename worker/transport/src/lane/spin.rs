@@ -1,6 +1,7 @@
 //! When to poll a lane before sleeping on it.
 //!
-//! A poller yields between looks, so it takes a core from nobody. But a yield that lets another thread run a whole
+//! A poller first keeps its core for a moment, for as long as answers come within that. Then it yields between looks, so
+//! it takes a core from nobody. But a yield that lets another thread run a whole
 //! time slice is far slower than being woken, so polling pauses when the cores turn out to be busy.
 
 use std::time::{Duration, Instant};
@@ -18,8 +19,7 @@ const LONGEST_REST: Duration = Duration::from_millis(200);
 pub struct SpinPolicy {
     rest_until: Option<Instant>,
     spinning: Backoff,
-    /// Absent if it always yields at once.
-    lingering: Option<Backoff>,
+    lingering: Backoff,
 }
 
 /// Skips more and more tries of something that keeps failing.
@@ -48,6 +48,7 @@ impl Backoff {
 #[derive(Clone, Copy)]
 pub struct Spin {
     start: Instant,
+    limit: Duration,
     last_look: Instant,
     /// Whether it keeps its core at first.
     lingers: bool,
@@ -55,41 +56,40 @@ pub struct Spin {
 }
 
 impl SpinPolicy {
-    /// For a thread that passes messages between two others, and may share a core with one of them. A yield to the one
-    /// that it is not waiting for only delays the other's answer. So it keeps its core for a moment, for as long as
-    /// answers come within that.
-    pub fn lingering() -> Self {
-        Self { lingering: Some(Backoff::default()), ..Self::default() }
-    }
-
     /// A spin, if polling is worth a try.
     #[inline]
     pub fn begin(&mut self, now: Instant) -> Option<Spin> {
         if !self.spinning.should_try() || self.rest_until.is_some_and(|end| now < end) {
             return None;
         }
-        let lingers = self.lingering.as_mut().is_some_and(Backoff::should_try);
-        Some(Spin { start: now, last_look: now, lingers, has_yielded: false })
+        let lingers = self.lingering.should_try();
+        Some(Spin { start: now, limit: LONGEST_SPIN, last_look: now, lingers, has_yielded: false })
     }
 
     /// Learns from a spin.
     #[inline]
-    pub fn end(&mut self, Spin { start, last_look, lingers, has_yielded }: Spin, has_found: bool) {
+    pub fn end(&mut self, Spin { start, last_look, lingers, has_yielded, .. }: Spin, has_found: bool) {
         let length = last_look - start;
         if length > 3 * LONGEST_SPIN {
             self.rest_until = Some(last_look + (10 * length).min(LONGEST_REST));
         }
         self.spinning.learn(has_found);
-        if let Some(lingering) = self.lingering.as_mut().filter(|_| lingers) {
-            lingering.learn(!has_yielded);
+        if lingers {
+            self.lingering.learn(!has_yielded);
         }
     }
 }
 
 impl Spin {
+    /// For a message that another process is known to be working on. No policy learns from it.
+    pub fn up_to(limit: Duration) -> Self {
+        let now = Instant::now();
+        Self { start: now, limit, last_look: now, lingers: false, has_yielded: false }
+    }
+
     #[inline]
     pub fn is_over(&self) -> bool {
-        self.last_look - self.start >= LONGEST_SPIN
+        self.last_look - self.start >= self.limit
     }
 
     /// Gives way to other threads. Returns false, without doing so, once the spin is over.
@@ -117,7 +117,10 @@ mod tests {
         let mut spin_policy = SpinPolicy::default();
         let start = Instant::now();
         let at = |millis| start + Duration::from_millis(millis);
-        spin_policy.end(Spin { start, last_look: at(3), lingers: false, has_yielded: true }, true);
+        spin_policy.end(
+            Spin { start, limit: LONGEST_SPIN, last_look: at(3), lingers: false, has_yielded: true },
+            true,
+        );
         assert!(spin_policy.begin(at(32)).is_none() && spin_policy.begin(at(33)).is_some());
 
         let mut tries =
@@ -127,7 +130,7 @@ mod tests {
 
     #[test]
     fn it_lingers_for_as_long_as_that_saves_the_yield() {
-        let (mut spin_policy, now) = (SpinPolicy::lingering(), Instant::now());
+        let (mut spin_policy, now) = (SpinPolicy::default(), Instant::now());
         let mut lingers = |has_yielded| {
             let spin = spin_policy.begin(now).unwrap();
             spin_policy.end(Spin { has_yielded, ..spin }, true);
@@ -135,6 +138,5 @@ mod tests {
         };
         assert!((0..8).all(|_| lingers(false)));
         assert_eq!((0..16).filter(|_| lingers(true)).collect::<Vec<_>>(), [0, 1, 3, 7, 15]);
-        assert!(!SpinPolicy::default().begin(now).unwrap().lingers);
     }
 }

@@ -12,8 +12,10 @@ use rankwise_proto::token::Token;
 use rankwise_proto::version::Version;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
+use tokio_rustls::TlsStream;
 
 use super::error::NetError;
+use super::polled::{self, PolledTls, Readiness, Socket};
 use super::stream::{Stream, read_message, write_message};
 use super::{tcp, tls};
 use crate::limits::check_spare_descriptors;
@@ -31,19 +33,35 @@ pub enum Connection {
 
 /// A connection to another machine.
 pub struct RemoteStream {
-    tls: Box<tokio_rustls::TlsStream<TcpStream>>,
+    /// Absent only while it is being taken apart.
+    tls: Option<Box<TlsStream<TcpStream>>>,
     silence: Option<Box<tcp::SilenceWatch>>,
 }
 
-impl From<Box<tokio_rustls::TlsStream<TcpStream>>> for RemoteStream {
-    fn from(tls: Box<tokio_rustls::TlsStream<TcpStream>>) -> Self {
-        Self { tls, silence: None }
+impl From<Box<TlsStream<TcpStream>>> for RemoteStream {
+    fn from(tls: Box<TlsStream<TcpStream>>) -> Self {
+        Self { tls: Some(tls), silence: None }
+    }
+}
+
+const IS_WHOLE: &str = "it should not have been taken apart";
+
+impl RemoteStream {
+    fn socket(&self) -> &TcpStream {
+        self.tls.as_ref().expect(IS_WHOLE).get_ref().0
+    }
+
+    /// For use from any thread. The current runtime serves the second half.
+    pub(crate) fn into_polled(mut self) -> io::Result<(Socket, PolledTls, Readiness)> {
+        polled::split(*self.tls.take().expect(IS_WHOLE), self.silence.take())
     }
 }
 
 impl Drop for RemoteStream {
     fn drop(&mut self) {
-        tcp::hand_to_kernel(self.tls.get_ref().0);
+        if let Some(tls) = &self.tls {
+            tcp::hand_to_kernel(tls.get_ref().0);
+        }
     }
 }
 
@@ -168,7 +186,7 @@ impl Connection {
     /// Makes it fail when the other node has been cut off for about `limit`, where it has no heartbeats of its own.
     pub fn notice_silence(&mut self, limit: Duration) -> io::Result<()> {
         let Self::Remote(stream) = self else { return Ok(()) };
-        stream.silence = Some(Box::new(tcp::SilenceWatch::new(stream.tls.get_ref().0, limit)?));
+        stream.silence = Some(Box::new(tcp::SilenceWatch::new(stream.socket(), limit)?));
         Ok(())
     }
 
@@ -185,9 +203,7 @@ impl Connection {
     fn address(&self, end: fn(&TcpStream) -> io::Result<SocketAddr>) -> Option<IpAddr> {
         match self {
             Self::Local(_) => None,
-            Self::Remote(stream) => {
-                end(stream.tls.get_ref().0).ok().map(|address| address.ip().to_canonical())
-            }
+            Self::Remote(stream) => end(stream.socket()).ok().map(|address| address.ip().to_canonical()),
         }
     }
 
@@ -198,10 +214,13 @@ impl Connection {
     ) -> Poll<io::Result<T>> {
         match self.get_mut() {
             Self::Local(stream) => poll(Pin::new(stream), cx),
-            Self::Remote(RemoteStream { tls, silence }) => match (poll(Pin::new(&mut **tls), cx), silence) {
-                (Poll::Pending, Some(silence)) => silence.poll(tls.get_ref().0, cx).map(Err),
-                (outcome, _) => outcome,
-            },
+            Self::Remote(RemoteStream { tls, silence }) => {
+                let tls = tls.as_mut().expect(IS_WHOLE);
+                match (poll(Pin::new(&mut **tls), cx), silence) {
+                    (Poll::Pending, Some(silence)) => silence.poll(tls.get_ref().0, cx).map(Err),
+                    (outcome, _) => outcome,
+                }
+            }
         }
     }
 }

@@ -6,11 +6,12 @@ pub mod handover;
 mod keys;
 mod listener;
 mod local;
+pub(crate) mod polled;
 mod stream;
 mod tcp;
 mod tls;
 
-pub use self::connection::{Connection, HANDSHAKE_TIMEOUT, keep_trying};
+pub use self::connection::{Connection, HANDSHAKE_TIMEOUT, RemoteStream, keep_trying};
 pub use self::error::NetError;
 pub use self::listener::Listener;
 pub use self::local::{listening_process, local_names};

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -17,33 +17,35 @@ const TCP_RTO_MAX_MS: libc::c_int = 44;
 /// Has the kernel retransmit at least every second. With its usual back-off, a cut of 7 s silences a stream for 13.
 pub(super) fn set_up(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    let millis: libc::c_int = 1000;
-    // SAFETY: the option is an int, which is read during the call. An older kernel refuses it, and backs off as usual.
-    unsafe {
-        libc::setsockopt(
-            stream.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            TCP_RTO_MAX_MS,
-            (&raw const millis).cast(),
-            size_of_val(&millis) as libc::socklen_t,
-        );
-    }
+    // An older kernel refuses it, and backs off as usual.
+    set_option(stream, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, 1000);
     // The kernel would now give up after 15 s. Its own limit would also end a stream whose reader is only busy.
     Ok(sockopt::set_tcp_user_timeout(stream, i32::MAX.cast_unsigned())?)
 }
 
+fn set_option(stream: impl AsFd, level: libc::c_int, name: libc::c_int, value: libc::c_int) {
+    let (socket, len) = (stream.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the option is an int, which is read during the call.
+    unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), len) };
+}
+
+/// Fewer unread bytes than this wake nobody, though a read still gets them. Lowering it wakes for what is there.
+pub(super) fn wake_from(stream: impl AsFd, bytes: u16) {
+    set_option(stream, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes.into());
+}
+
 /// Nobody watches a closed stream, so the kernel's own limit on retransmitting must hold again.
-pub(super) fn hand_to_kernel(stream: &TcpStream) {
+pub(super) fn hand_to_kernel(stream: impl AsFd) {
     let _ = sockopt::set_tcp_user_timeout(stream, 0);
 }
 
-fn info(stream: &TcpStream) -> libc::tcp_info {
+fn info(stream: impl AsFd) -> libc::tcp_info {
     // SAFETY: all zeroes is a valid `tcp_info`, and the kernel writes no more than its size.
     unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
         let mut len = size_of_val(&info) as libc::socklen_t;
         libc::getsockopt(
-            stream.as_raw_fd(),
+            stream.as_fd().as_raw_fd(),
             libc::IPPROTO_TCP,
             libc::TCP_INFO,
             (&raw mut info).cast(),
@@ -74,7 +76,7 @@ impl SilenceWatch {
         Ok(Self { limit, idle, next_look: None, retransmitting: None, has_failed: false })
     }
 
-    fn is_silent(&mut self, stream: &TcpStream) -> bool {
+    fn is_silent(&mut self, stream: impl AsFd) -> bool {
         let info = info(stream);
         let count = info.tcpi_retransmits;
         let since = self
@@ -89,7 +91,7 @@ impl SilenceWatch {
     }
 
     /// Call it whenever the stream is pending, from one task.
-    pub fn poll(&mut self, stream: &TcpStream, cx: &mut Context<'_>) -> Poll<io::Error> {
+    pub fn poll(&mut self, stream: &impl AsFd, cx: &mut Context<'_>) -> Poll<io::Error> {
         let period = self.idle / 4;
         // Both halves of the stream are to fail.
         while !self.has_failed {

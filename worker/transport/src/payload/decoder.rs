@@ -10,8 +10,9 @@ use super::encoded::Payload;
 use super::error::CodecError;
 use super::from_python;
 use super::inline::Inline;
+use super::inner_vecs::WithStubs;
 use super::lead::{Encoding, Lead};
-use super::msgpack::{decode_value, parse};
+use super::msgpack::{parse, read_value};
 use super::numbers::Numbers;
 use crate::shm::Block;
 
@@ -55,9 +56,9 @@ impl Decoder {
     /// When the bytes are not a `T`.
     pub fn take<T: DeserializeOwned + 'static>(&mut self) -> Result<T, CodecError> {
         let mut value: Option<T> = None;
-        self.take_into(&mut value, type_name::<T>(), |slot, bytes| {
+        self.take_into(&mut value, type_name::<T>(), |slot, encoded| {
             let slot = slot.downcast_mut::<Option<T>>().expect("it should be the same slot");
-            decode_value(bytes).map(|value| *slot = Some(value))
+            read_value(encoded).map(|value| *slot = Some(value))
         })?;
         Ok(value.expect("it should have been filled"))
     }
@@ -67,12 +68,25 @@ impl Decoder {
         &mut self,
         slot: &mut dyn Any,
         name: &str,
-        decode: fn(&mut dyn Any, &[u8]) -> Result<(), CodecError>,
+        decode: fn(&mut dyn Any, &WithStubs<'_>) -> Result<(), CodecError>,
     ) -> Result<(), CodecError> {
         let (lead, bytes, blocks) = self.peek()?;
         let value = match lead.encoding {
             Encoding::Numbers(kind) => Numbers { kind, bytes }.fill(slot, name),
-            Encoding::MessagePack => attachments::with(self.attachments(blocks), || decode(slot, bytes)).0,
+            Encoding::MessagePack => {
+                attachments::with(self.attachments(blocks), || decode(slot, &WithStubs::none(bytes))).0
+            }
+            Encoding::WithStubs => {
+                let read = || {
+                    let value = WithStubs::open(bytes)?;
+                    if decode(slot, &value).is_ok() && value.are_all_read() {
+                        return Ok(());
+                    }
+                    // The type has another sequence there, or has serde keep the value for `flatten` or `untagged`.
+                    decode(slot, &WithStubs::none(&value.expand()?))
+                };
+                attachments::with(self.attachments(blocks), read).0
+            }
             Encoding::Pickle => Err(CodecError::new("it is a pickle, which only Python can read")),
             Encoding::FromPython => Err(CodecError::new("it is a Python value, and a Rust one was expected")),
         };
@@ -97,6 +111,14 @@ impl Decoder {
     /// Whether there is a next value, and Python wrote it for Rust.
     pub fn is_at_value_from_python(&self) -> bool {
         self.peek().is_ok_and(|(lead, ..)| lead.encoding == Encoding::FromPython)
+    }
+
+    /// The next value, if it is a `Vec` of numbers. It stays unread.
+    pub fn peek_numbers(&self) -> Option<Numbers<'_>> {
+        let (Lead { encoding: Encoding::Numbers(kind), .. }, bytes, _) = self.peek().ok()? else {
+            return None;
+        };
+        Some(Numbers { kind, bytes })
     }
 
     /// Whether there is a next value, and it is a pickle.
@@ -142,12 +164,13 @@ impl Decoder {
         read: impl FnOnce(Untyped<'_>) -> Result<T, CodecError>,
     ) -> Result<T, CodecError> {
         let (lead, bytes, blocks) = self.peek()?;
-        let untyped = match lead.encoding {
+        let untyped = || match lead.encoding {
             Encoding::Pickle => Ok(Untyped::Pickle(bytes)),
             Encoding::MessagePack | Encoding::FromPython => parse(bytes).map(Untyped::MessagePack),
+            Encoding::WithStubs => parse(&WithStubs::open(bytes)?.expand()?).map(Untyped::MessagePack),
             Encoding::Numbers(kind) => Ok(Untyped::Numbers(Numbers { kind, bytes })),
         };
-        let value = attachments::with(self.attachments(blocks), || read(untyped?)).0;
+        let value = attachments::with(self.attachments(blocks), || read(untyped()?)).0;
         self.pass(lead);
         value
     }

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use rankwise_proto::ids::RemoteId;
 use rankwise_proto::messages::relay::BundlePart;
 
 use super::attachments::{AnyHandle, Attachments};
-use super::inline::Inline;
+use super::inline::{FEW, Inline};
 use crate::shm::{Block, SHARED_FROM};
 
 /// What a block's entry in a frame takes.
@@ -65,6 +66,14 @@ impl Payload {
         self.blocks().first().map_or(&self.inline, |block| block)
     }
 
+    /// As [`Self::raw_bytes`], in a form whose parts share them.
+    pub fn into_raw(self) -> Bytes {
+        match self.blocks().first() {
+            Some(block) => Bytes::from_owner(block.clone()),
+            None => self.inline.part(0..self.inline.len()),
+        }
+    }
+
     #[inline]
     pub fn blocks(&self) -> &[Block] {
         self.attachments.as_ref().map_or(&[], |attachments| &attachments.blocks)
@@ -99,6 +108,13 @@ impl Payload {
 
     /// The bundle, and the place of each.
     pub fn bundle<'a>(payloads: impl Iterator<Item = &'a Self>) -> (Self, Vec<BundlePart>) {
+        let mut payloads = payloads.peekable();
+        let first = payloads.next();
+        if let (Some(only), None) = (first, payloads.peek()) {
+            let place =
+                BundlePart { bytes: 0..only.bytes().len(), blocks: (0..only.blocks().len()).collect() };
+            return (only.without_handles(), vec![place]);
+        }
         let mut bytes = Vec::new();
         let mut blocks = Vec::new();
         let mut starts = HashMap::new();
@@ -120,16 +136,21 @@ impl Payload {
                 blocks: payload.blocks().iter().map(index).collect(),
             }
         };
-        let parts = payloads.map(part).collect();
+        let parts = first.into_iter().chain(payloads).map(part).collect();
         (Self::new(bytes, blocks), parts)
     }
 
     /// One payload of this bundle. `None` if the place is not within it.
     pub fn unbundle(&self, part: &BundlePart) -> Option<Self> {
-        self.bytes().get(part.bytes.clone())?;
+        let bytes = self.bytes().get(part.bytes.clone())?;
+        let inline = if bytes.len() <= FEW {
+            Inline::copy_of(bytes)
+        } else {
+            Inline::Many(self.inline.part(part.bytes.clone()))
+        };
         let blocks =
             part.blocks.iter().map(|&index| self.blocks().get(index).cloned()).collect::<Option<_>>()?;
-        Some(Self::new(Inline::Many(self.inline.part(part.bytes.clone())), blocks))
+        Some(Self::new(inline, blocks))
     }
 }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::attachments::{self, Attachments, MaybeAttachments};
 use super::encoded::Payload;
 use super::error::CodecError;
-use super::fidelity;
+use super::inner_vecs::Stubbed;
 use super::lead::{Encoding, Lead};
 use super::msgpack::write_value;
 use super::numbers::{self, Numbers};
@@ -26,6 +26,8 @@ impl Payload {
     }
 }
 
+type WriteValue<'a> = dyn Fn(&Stubbed, &mut Vec<u8>) -> Result<(), CodecError> + 'a;
+
 /// Builds a [`Payload`].
 #[derive(Debug, Default)]
 pub struct Encoder {
@@ -42,21 +44,24 @@ impl Encoder {
         if Numbers::are::<T>() {
             return self.put_vec(value);
         }
-        self.put_message_pack(&|| fidelity::check(value), &|bytes| write_value(value, bytes))
+        self.put_message_pack(&|stubbed, bytes| write_value(value, Some(stubbed), bytes))
     }
 
     fn put_vec(&mut self, numbers: &dyn Any) -> Result<(), CodecError> {
         self.put_numbers(Numbers::of(numbers).expect("it should be a `Vec` of numbers"))
     }
 
-    /// It is not generic, so that a user's crate compiles only the two steps that are.
-    fn put_message_pack(
-        &mut self,
-        check: &dyn Fn() -> Result<(), CodecError>,
-        write: &dyn Fn(&mut Vec<u8>) -> Result<(), CodecError>,
-    ) -> Result<(), CodecError> {
-        attachments::with(None, check).0?;
-        self.put_written(Encoding::MessagePack, write)
+    /// It is not generic, so that a user's crate compiles only the step that is.
+    fn put_message_pack(&mut self, write: &WriteValue<'_>) -> Result<(), CodecError> {
+        let (start, stubbed) = (self.begin_value(), Stubbed::default());
+        let (written, attachments) = attachments::with(None, || write(&stubbed, &mut self.bytes));
+        written.inspect_err(|_| self.bytes.truncate(start))?;
+        let has_stubs = stubbed.finish(&mut self.bytes, start + Lead::LEN);
+        self.end_value(
+            if has_stubs { Encoding::WithStubs } else { Encoding::MessagePack },
+            start,
+            attachments,
+        )
     }
 
     /// Appends a Python value. `write` appends its bytes, and may make [`attachments`].
@@ -130,7 +135,11 @@ impl Encoder {
         start
     }
 
-    fn put_numbers(&mut self, Numbers { kind, bytes }: Numbers<'_>) -> Result<(), CodecError> {
+    /// Appends them as a `Vec`.
+    ///
+    /// # Errors
+    /// When there is no memory for them.
+    pub fn put_numbers(&mut self, Numbers { kind, bytes }: Numbers<'_>) -> Result<(), CodecError> {
         let start = self.begin_value();
         let mut lead = Lead { encoding: Encoding::Numbers(kind), inline_len: None, blocks: 0 };
         if bytes.len() >= SHARED_FROM {

@@ -12,6 +12,8 @@ use super::error::CodecError;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Encoding {
     MessagePack,
+    /// With stubs for the `Vec`s of numbers in it. See [`inner_vecs`](super::inner_vecs).
+    WithStubs,
     /// MessagePack that Python wrote, with no knowledge of the reader's types.
     FromPython,
     /// Python's, behind a table of its buffers.
@@ -26,6 +28,7 @@ const PICKLE: u8 = 2;
 const FROM_PYTHON: u8 = 3;
 /// No value's. It opens a payload that only says where the real one is.
 pub(super) const INDIRECT: u8 = 4;
+const WITH_STUBS: u8 = 5;
 const FIRST_NUMBERS: u8 = 16;
 
 impl Encoding {
@@ -33,6 +36,7 @@ impl Encoding {
     fn to_byte(self) -> u8 {
         match self {
             Self::MessagePack => MESSAGE_PACK,
+            Self::WithStubs => WITH_STUBS,
             Self::Pickle => PICKLE,
             Self::FromPython => FROM_PYTHON,
             Self::Numbers(kind) => FIRST_NUMBERS + kind as u8,
@@ -43,6 +47,7 @@ impl Encoding {
     fn from_byte(byte: u8) -> Option<Self> {
         match byte {
             MESSAGE_PACK => Some(Self::MessagePack),
+            WITH_STUBS => Some(Self::WithStubs),
             PICKLE => Some(Self::Pickle),
             FROM_PYTHON => Some(Self::FromPython),
             _ => ElementKind::ALL
@@ -56,7 +61,7 @@ impl Encoding {
 impl fmt::Display for Encoding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::MessagePack => f.write_str("MessagePack"),
+            Self::MessagePack | Self::WithStubs => f.write_str("MessagePack"),
             Self::Pickle => f.write_str("a pickle"),
             Self::FromPython => f.write_str("a Python value"),
             Self::Numbers(kind) => write!(f, "a `Vec` of {kind}"),

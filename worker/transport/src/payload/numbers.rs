@@ -1,10 +1,12 @@
 //! A plain `Vec` of numbers travels as its bytes, where serde would take it element by element.
 
 use std::any::{Any, TypeId};
+use std::ops::Range;
 
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 use rankwise_proto::element::ElementKind::{self, Bf16, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
+use rustix::mm::Advice;
 
 use super::error::CodecError;
 use super::lead::Encoding;
@@ -52,6 +54,15 @@ impl<'a> Numbers<'a> {
         None
     }
 
+    /// `None` unless it has those.
+    pub fn part(self, items: Range<usize>) -> Option<Self> {
+        let size = self.kind.size();
+        Some(Self {
+            bytes: self.bytes.get(items.start.checked_mul(size)?..items.end.checked_mul(size)?)?,
+            ..self
+        })
+    }
+
     /// Fails unless `T` is a `Vec` of this kind.
     pub fn read<T: Any>(self) -> Result<T, CodecError> {
         let mut value: Option<T> = None;
@@ -97,8 +108,86 @@ impl<'a> Numbers<'a> {
         })
     }
 
+    /// Appends them to `values`, which gets room for `total` in all. Fails unless that is a `Vec` of this kind.
+    pub fn append_to(self, values: &mut dyn Any, total: usize) -> Result<(), CodecError> {
+        macro_rules! append {
+            ($($type:ident $kind:ident),*) => {{$(
+                if self.kind == $kind && let Some(values) = values.downcast_mut::<Vec<$type>>() {
+                    values.try_reserve_exact(total.saturating_sub(values.len())).map_err(CodecError::new)?;
+                    append(values, self.bytes);
+                    return Ok(());
+                }
+            )*}};
+        }
+        for_each_number!(append);
+        Err(CodecError::new(format_args!(
+            "a part of it is {}, and others are not",
+            Encoding::Numbers(self.kind)
+        )))
+    }
+
     fn mismatch(self, wanted: &str) -> CodecError {
         CodecError::new(format_args!("it was sent as {}, and is no `{wanted}`", Encoding::Numbers(self.kind)))
+    }
+}
+
+/// As serde has them. It takes an `f16` or a `bf16` for its bits.
+fn in_serde(kind: ElementKind) -> ElementKind {
+    if matches!(kind, F16 | Bf16) { U16 } else { kind }
+}
+
+/// For serde, whose types may borrow, and so are not `Any`. Each has a part that is not generic, as above.
+#[allow(unsafe_code)]
+impl<'a> Numbers<'a> {
+    /// `None` unless `I` is a reference to such a `Vec`.
+    #[inline]
+    pub fn behind<I>(reference: &'a I) -> Option<Self> {
+        /// `reference` points to a value of the type `id`.
+        #[inline]
+        unsafe fn look<'a>(id: TypeId, reference: *const ()) -> Option<Numbers<'a>> {
+            macro_rules! look {
+                ($($type:ident $kind:ident),*) => {{$(
+                    if id == const { TypeId::of::<&Vec<$type>>() } {
+                        // SAFETY: that is its type, and the `Vec` outlives the reference to it.
+                        let values = unsafe { *reference.cast::<&Vec<$type>>() };
+                        return Some(Numbers { kind: in_serde($kind), bytes: bytemuck::cast_slice(values) });
+                    }
+                )*}};
+            }
+            for_each_number!(look);
+            None
+        }
+        // SAFETY: the id is that of `I`.
+        unsafe { look(typeid::of::<I>(), std::ptr::from_ref(reference).cast()) }
+    }
+
+    /// Whether `id` is that of such a `Vec`.
+    pub(super) fn have_type(id: TypeId) -> bool {
+        macro_rules! compare {
+            ($($type:ident $kind:ident),*) => { $(id == const { TypeId::of::<Vec<$type>>() })||* };
+        }
+        for_each_number!(compare)
+    }
+
+    /// `None` unless `T` is a `Vec` of what serde takes for this kind.
+    #[inline]
+    pub fn to_vec<T>(self) -> Option<T> {
+        /// `slot` points to an `Option` of the type `id`.
+        unsafe fn fill(numbers: Numbers<'_>, id: TypeId, slot: *mut ()) {
+            macro_rules! fill {
+                ($($type:ident $kind:ident),*) => {{$(
+                    if id == const { TypeId::of::<Vec<$type>>() } && numbers.kind == in_serde($kind) {
+                        // SAFETY: that is its type, which has no lifetimes.
+                        unsafe { *slot.cast::<Option<Vec<$type>>>() = Some(copy(numbers.bytes)) };
+                    }
+                )*}};
+            }
+            for_each_number!(fill);
+        }
+        let mut slot: Option<T> = None;
+        // SAFETY: the id is that of `T`.
+        unsafe { fill(self, typeid::of::<T>(), (&raw mut slot).cast()) };
+        slot
     }
 }
 
@@ -118,25 +207,39 @@ pub(super) fn take_large(value: &mut dyn Any) -> Option<(ElementKind, Block)> {
 
 fn copy<T: bytemuck::Pod>(bytes: &[u8]) -> Vec<T> {
     let mut values = Vec::with_capacity(bytes.len() / size_of::<T>());
-    prefer_huge_pages(values.spare_capacity_mut());
+    append(&mut values, bytes);
+    values
+}
+
+fn append<T: bytemuck::Pod>(values: &mut Vec<T>, bytes: &[u8]) {
+    prepare_pages(values.spare_capacity_mut());
     match bytemuck::try_cast_slice(bytes) {
         Ok(aligned) => values.extend_from_slice(aligned),
         Err(_) => values.extend(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>)),
     }
-    values
 }
 
-/// Faulting fresh memory in by small pages takes several times as long as the copy.
+/// Faulting fresh memory in page by page takes several times as long as the copy. So a large room gets huge pages, and
+/// a smaller one all its pages at once.
 #[allow(unsafe_code)]
-fn prefer_huge_pages<T>(room: &mut [T]) {
+fn prepare_pages<T>(room: &mut [T]) {
     const HUGE: usize = 2 << 20;
-    let start = room.as_mut_ptr().cast::<u8>();
     let size = size_of_val(room);
-    let skipped = start.align_offset(HUGE);
-    if size >= 2 * HUGE && skipped < HUGE {
-        let len = (size - skipped) / HUGE * HUGE;
-        // SAFETY: the range lies within `room`, and this advice changes no contents.
-        let _ =
-            unsafe { rustix::mm::madvise(start.add(skipped).cast(), len, rustix::mm::Advice::LinuxHugepage) };
+    if size < 128 << 10 {
+        return;
+    }
+    let page = if size < 2 * HUGE { rustix::param::page_size() } else { HUGE };
+    let skipped = room.as_ptr().cast::<u8>().align_offset(page).min(size - page);
+    let (start, len) = (room.as_mut_ptr().wrapping_byte_add(skipped), (size - skipped) / page * page);
+    let mut is_present = 0;
+    // SAFETY: the pages lie within `room`, neither advice changes their contents, and one page has one byte of answer.
+    unsafe {
+        if page == HUGE {
+            let _ = rustix::mm::madvise(start.cast(), len, Advice::LinuxHugepage);
+        } else if libc::mincore(start.byte_add(len - page).cast(), 1, &raw mut is_present) == 0
+            && is_present & 1 == 0
+        {
+            let _ = rustix::mm::madvise(start.cast(), len, Advice::LinuxPopulateWrite);
+        }
     }
 }

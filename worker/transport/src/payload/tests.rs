@@ -175,3 +175,102 @@ fn a_large_vec_that_is_moved_is_encoded_as_one_that_is_copied() {
     assert_eq!(payload.blocks()[0].as_ptr(), address);
     assert_eq!(payload.value::<Vec<f32>>().unwrap(), values);
 }
+
+mod inner_vecs {
+    use std::collections::VecDeque;
+
+    use half::bf16;
+    use serde::de::{Deserializer, SeqAccess, Visitor};
+
+    use super::super::decoder::Untyped;
+    use super::super::inner_vecs::WithStubs;
+    use super::super::lead::Lead;
+    use super::super::msgpack::{encode_value, parse, read_value};
+    use super::*;
+
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    enum Column {
+        Bytes(Vec<u8>),
+        Named { narrow: Option<Vec<bf16>>, indices: Vec<usize> },
+        Rows(Vec<Vec<i32>>, Vec<f64>),
+    }
+
+    fn columns(len: usize) -> Vec<Column> {
+        let narrow = Some((0..len).map(|at| bf16::from_f32(at as f32)).collect());
+        let rows = (0..20).map(|row| (0..len as i32).map(|at| row - at).collect()).collect();
+        vec![
+            Column::Bytes((0..len).map(|at| at as u8).collect()),
+            Column::Named { narrow, indices: (0..len).collect() },
+            Column::Rows(rows, vec![0.1; len]),
+        ]
+    }
+
+    #[test]
+    fn they_arrive_unchanged_and_as_lists_for_a_reader_without_types() {
+        for len in [0, 31, 32, 300, 9000] {
+            let payload = Payload::of(&columns(len)).unwrap();
+            assert!(payload.blocks().len() <= 17 && payload.value() == Ok(columns(len)));
+            let plain = parse(&encode_value(&columns(len)).unwrap()).unwrap();
+            let is_plain =
+                |untyped: Untyped<'_>| Ok(matches!(untyped, Untyped::MessagePack(value) if value == plain));
+            assert_eq!(Decoder::new(payload).take_untyped(is_plain), Ok(true));
+        }
+    }
+
+    #[test]
+    fn they_are_read_at_the_first_try() {
+        let payload = Payload::of(&columns(256)).unwrap();
+        let value = WithStubs::open(&payload.bytes()[Lead::LEN..]).unwrap();
+        assert!(value.message_pack.len() < 1000);
+        assert_eq!(read_value(&value), Ok(columns(256)));
+        assert!(value.are_all_read());
+    }
+
+    #[test]
+    fn any_type_that_could_read_a_list_still_does() {
+        #[derive(Debug, PartialEq, Deserialize)]
+        #[serde(untagged)]
+        enum Either {
+            Numbers(Vec<u32>),
+            Bytes(serde_bytes::ByteBuf),
+        }
+        #[derive(Deserialize)]
+        struct Doubled(#[serde(deserialize_with = "doubled")] Vec<u32>);
+        fn doubled<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u32>, D::Error> {
+            struct Doubling;
+            impl<'de> Visitor<'de> for Doubling {
+                type Value = Vec<u32>;
+                fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                    f.write_str("numbers")
+                }
+                fn visit_seq<A: SeqAccess<'de>>(self, mut values: A) -> Result<Vec<u32>, A::Error> {
+                    std::iter::from_fn(|| values.next_element::<u32>().transpose())
+                        .map(|one| one.inspect(|one| assert_eq!(*one, 700)).map(|one| 2 * one))
+                        .collect()
+                }
+            }
+            deserializer.deserialize_seq(Doubling)
+        }
+        for len in [100, 10_000] {
+            let payload = Payload::of(&(vec![700_u32; len],)).unwrap();
+            assert_eq!(payload.value(), Ok((vec![700_u64; len],)));
+            assert_eq!(payload.value(), Ok((VecDeque::from(vec![700_u32; len]),)));
+            assert_eq!(payload.value(), Ok((Either::Numbers(vec![700; len]),)));
+            assert_eq!(payload.value::<(Doubled,)>().unwrap().0.0, vec![1400; len]);
+            assert!(payload.value::<(Vec<u8>,)>().unwrap_err().to_string().contains("700"));
+        }
+    }
+
+    #[test]
+    fn no_damage_makes_the_reader_panic() {
+        let payload = Payload::of(&(vec![1_u32; 64], vec![2_u16; 20_000])).unwrap();
+        let mut refused = 0;
+        for (at, byte) in (0..payload.bytes().len()).flat_map(|at| [(at, 1), (at, 255)]) {
+            let mut bytes = payload.bytes().to_vec();
+            bytes[at] = byte;
+            let damaged = Payload::new(bytes, payload.blocks().to_vec());
+            refused += usize::from(damaged.value::<(Vec<u32>, Vec<u16>)>().is_err());
+        }
+        assert!(refused > 100, "{refused}");
+    }
+}

@@ -6,8 +6,8 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -23,6 +23,12 @@ const KEPT_FOR: Duration = Duration::from_secs(3);
 
 /// From this size on, a new segment is worth more than the chance to reuse a busy one.
 const LARGE: usize = 4 << 20;
+
+/// How much memory that nobody uses is kept: an eighth of the machine's.
+static MOST_IDLE: LazyLock<usize> = LazyLock::new(|| {
+    let system = rustix::system::sysinfo();
+    (system.totalram as usize).saturating_mul(system.mem_unit as usize) / 8
+});
 
 struct Segment {
     id: u64,
@@ -157,8 +163,7 @@ impl Pool {
             }
         }
 
-        let system = rustix::system::sysinfo();
-        let most = (system.totalram as usize).saturating_mul(system.mem_unit as usize) / 8;
+        let most = *MOST_IDLE;
         let idle = self.own.iter().filter(|own| matches!(own.usage, Use::IdleSince(_)));
         let mut total: usize = idle.map(|own| own.segment.map.len()).sum();
         let is_surplus = |own: &mut Own| {

@@ -39,6 +39,7 @@ fn payloads() -> Vec<(&'static str, Payload)> {
         ("f32", of(vec![1_f32])),
         ("f64", of(vec![1_f64])),
         ("numbers in a block", of(vec![7_u16; 40_000])),
+        ("numbers inside a value", of((vec![7_u16; 128],))),
         ("MessagePack in a block", of("x".repeat(40_000))),
     ]
 }
