@@ -14,6 +14,7 @@
 //! | `driver` | What surrounds the real group: the program, its callers and hooks, connections, the gateway, the search for circles and the supervisor |
 //! | `elastic` | A script's nodes, which each episode also has come and go |
 //! | `faults`, `episode`, `run` | What goes wrong, one episode, and many |
+//! | `scale` | No episode: one very large job, whose messages and work are counted |
 
 mod check;
 mod client;
@@ -30,10 +31,12 @@ mod outsiders;
 mod records;
 mod rivals;
 mod run;
+mod scale;
 mod scenario;
 mod states;
 mod tally;
 mod wire;
 
 pub use self::run::{FailedEpisode, replay, run};
+pub use self::scale::{Counts, run_at_scale};
 pub use self::tally::{Section, Tally};

@@ -2,6 +2,7 @@
 
 use std::process::{Command, Output};
 
+use rankwise_proto::resources::Restart;
 use rankwise_sim::{Section, Tally};
 
 fn run(faults: u64, seed: u64) -> Tally {
@@ -95,5 +96,30 @@ fn a_run_reaches_every_kind_of_fault_call_and_outcome() {
     for (section, names) in expected {
         let reached: Vec<&str> = tally.counts(section).map(|(name, _)| name).collect();
         assert_eq!(reached.join(", "), names, "{section:?}");
+    }
+}
+
+#[test]
+fn from_ten_thousand_ranks_to_a_hundred_thousand_nothing_grows_faster_than_the_ranks() {
+    for restart in [Restart::Group, Restart::Replica] {
+        let [few, many] = [10_000, 100_000].map(|ranks| {
+            let mut phases = Vec::new();
+            rankwise_sim::run_at_scale(ranks, restart, |phase, counts| phases.push((phase, counts)));
+            phases
+        });
+        for ((phase, few), (_, many)) in few.into_iter().zip(many) {
+            // More of the nodes are behind another, and a collective's tree has one more level.
+            let is_linear = |few: u64, many: u64| many <= 11 * few;
+            assert!(
+                is_linear(few.messages, many.messages) && is_linear(few.work, many.work),
+                "{phase}: {few:?} {many:?}"
+            );
+            if ["call to all", "later all-reduce", "calls to any", "call after it"].contains(&phase) {
+                assert!(many.most_peers <= 257, "{phase}: {many:?}");
+            }
+            if phase == "call to all" {
+                assert_eq!((many.messages, many.driver_messages), (2 * (100_000 + 12_500), 2 * 256));
+            }
+        }
     }
 }
