@@ -1,19 +1,20 @@
 //! How start-up, calls and the driver grow with the ranks, across hosts, and how long planning and
 //! cleaning up take.
 //!
-//! It needs root, for the hosts. It prints one JSON line for each figure.
+//! It needs root, for the hosts. It prints one JSON line for each figure. Name parts to run only those.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use rankwise::ErrorKind;
 use rankwise_tests::eventually;
 use rankwise_tests::hosts::{Hosts, run};
-use rankwise_tests::probe::Act;
-use rankwise_tests::processes::{self, is_alive, status_field};
+use rankwise_tests::probe::{Act, Facts};
+use rankwise_tests::processes::{self, cpu_time, is_alive, peak_mib, status_field};
 use rankwise_tests::puppet::{Order, Program, yaml};
 use rustix::process::Signal;
 
-const RANKS_PER_HOST: usize = 8;
 const RUNS: usize = 5;
 
 fn report(workload: &str, mut values: Vec<f64>, unit: &str) {
@@ -25,27 +26,82 @@ fn report(workload: &str, mut values: Vec<f64>, unit: &str) {
     );
 }
 
-fn across_hosts(ranks: usize) {
-    let hosts = Hosts::new(ranks / RANKS_PER_HOST);
-    let (mut starts, mut calls, mut memory, mut threads) = (vec![], vec![], vec![], vec![]);
-    for _ in 0..RUNS {
+/// In milliseconds.
+fn time(work: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    work();
+    start.elapsed().as_secs_f64() * 1e3
+}
+
+/// The figures of several runs, by name and unit.
+#[derive(Default)]
+struct Figures(BTreeMap<(&'static str, &'static str), Vec<f64>>);
+
+impl Figures {
+    fn add(&mut self, name: &'static str, unit: &'static str, values: impl IntoIterator<Item = f64>) {
+        self.0.entry((name, unit)).or_default().extend(values);
+    }
+
+    /// Times calls and collectives on the driver's ranks, and then kills one.
+    fn exercise(&mut self, driver: &mut Program, ranks: usize) {
+        let calls = driver.get::<Vec<Duration>>(&Order::Time(if ranks > 256 { 20 } else { 200 }));
+        self.add("call", "us", calls.iter().map(|time| time.as_secs_f64() * 1e6));
+        self.add("first_allreduce", "ms", [time(|| driver.order(&Order::Act(Act::Reduce(1))))]);
+        self.add("later_allreduce", "ms", (0..3).map(|_| time(|| driver.order(&Order::Act(Act::Reduce(1))))));
+        self.add("driver_memory", "MiB", [peak_mib(driver.pid())]);
+        self.add(
+            "driver_threads",
+            "threads",
+            status_field(driver.pid(), "Threads").map(|count| count as f64),
+        );
+        let victim = ranks * 3 / 4;
+        let kill = || {
+            let fault = driver.fail(&Order::Act(Act::Reduce(1).except(victim, Act::Kill)));
+            assert_eq!((fault.kind, fault.rank), (ErrorKind::WorkerLost, Some(victim)), "{}", fault.text);
+        };
+        self.add("killed_rank_named", "ms", [time(kill)]);
+    }
+
+    fn report(self, suffix: &str) {
+        self.0
+            .into_iter()
+            .for_each(|((name, unit), values)| report(&format!("{name}_{suffix}"), values, unit));
+    }
+}
+
+fn bring_up(driver: &mut Program, ranks: usize) -> Vec<Facts> {
+    let facts = driver.bring_up(&yaml(&format!("device: CPU, ranks: {ranks}"), ""));
+    assert_eq!(facts.len(), ranks);
+    facts
+}
+
+fn across_hosts(ranks: usize, host_count: usize, runs: usize) {
+    let (hosts, mut figures) = (Hosts::new(host_count), Figures::default());
+    for _ in 0..runs {
         let start = Instant::now();
         let mut nodes = hosts.job(env!("CARGO_BIN_EXE_puppet"));
-        let driver = &mut nodes[0];
-        assert_eq!(driver.bring_up(&yaml(&format!("device: CPU, ranks: {ranks}"), "")).len(), ranks);
-        starts.push(start.elapsed().as_secs_f64() * 1e3);
-        calls.extend(
-            driver.get::<Vec<Duration>>(&Order::Time(200)).iter().map(|time| time.as_secs_f64() * 1e6),
-        );
-        memory.extend(status_field(driver.pid(), "VmHWM").map(|peak| peak as f64 / 1024.0));
-        threads.extend(status_field(driver.pid(), "Threads").map(|count| count as f64));
-        driver.dismiss();
+        let agents = BTreeSet::from_iter(bring_up(&mut nodes[0], ranks).iter().map(|rank| rank.agent));
+        figures.add("start", "ms", [start.elapsed().as_secs_f64() * 1e3]);
+        assert_eq!(agents.len(), host_count);
+        figures.exercise(&mut nodes[0], ranks);
+        nodes[0].dismiss();
         assert!(nodes.iter_mut().all(|node| node.status().success()));
     }
-    report(&format!("start_{ranks}"), starts, "ms");
-    report(&format!("call_{ranks}"), calls, "us");
-    report(&format!("driver_memory_{ranks}"), memory, "MiB");
-    report(&format!("driver_threads_{ranks}"), threads, "threads");
+    figures.report(&format!("{ranks}_on_{host_count}"));
+}
+
+fn on_one_node(ranks: usize) {
+    let mut figures = Figures::default();
+    for _ in 0..3 {
+        let start = Instant::now();
+        let mut driver = Program::start(&mut Command::new(env!("CARGO_BIN_EXE_puppet")));
+        let agent = bring_up(&mut driver, ranks)[0].agent;
+        figures.add("start", "ms", [start.elapsed().as_secs_f64() * 1e3]);
+        figures.add("agent_cpu", "ms", [cpu_time(&[agent]).as_secs_f64() * 1e3]);
+        figures.exercise(&mut driver, ranks);
+        driver.dismiss();
+    }
+    figures.report(&format!("{ranks}_on_1"));
 }
 
 fn planning() {
@@ -73,13 +129,27 @@ fn cleaning_up(name: &str, strike: impl Fn(&mut Program, u32)) {
 }
 
 fn main() {
-    planning();
-    cleaning_up("gone_after_shutdown", |driver, _| _ = driver.dismiss());
-    cleaning_up("gone_after_driver_killed", |driver, _| driver.signal(Signal::KILL));
-    cleaning_up("gone_after_agent_killed", |_, agent| processes::signal(agent, Signal::KILL));
-    if rustix::process::geteuid().is_root() {
-        [16, 64, 256].into_iter().for_each(across_hosts);
-    } else {
-        eprintln!("the figures across hosts need root, and were not measured");
+    let named = Vec::from_iter(std::env::args().skip(1).filter(|argument| !argument.starts_with('-')));
+    let is_wanted = |part: &str| named.is_empty() || named.iter().any(|name| name == part);
+    if is_wanted("plan") {
+        planning();
+    }
+    if is_wanted("cleanup") {
+        cleaning_up("gone_after_shutdown", |driver, _| _ = driver.dismiss());
+        cleaning_up("gone_after_driver_killed", |driver, _| driver.signal(Signal::KILL));
+        cleaning_up("gone_after_agent_killed", |_, agent| processes::signal(agent, Signal::KILL));
+    }
+    if is_wanted("node") {
+        [100, 300, 1000].into_iter().for_each(on_one_node);
+    }
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("the figures across hosts need root, and were not measured");
+    }
+    if is_wanted("hosts") {
+        [(16, 2), (256, 32), (1024, 32)].into_iter().for_each(|(ranks, hosts)| across_hosts(ranks, hosts, 3));
+    }
+    // So many that some forward calls to others.
+    if is_wanted("forwarding") {
+        across_hosts(300, 300, 1);
     }
 }

@@ -1,12 +1,13 @@
 //! The workloads that other systems are timed on too. Inputs start in ordinary memory, within the timed stretch.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 use rankwise::{Buffer, Cluster, ErrorKind};
-use rankwise_tests::processes;
+use rankwise_tests::processes::{self, cpu_time, status_field};
 use rustix::process::Signal;
 
 use crate::subject::SubjectGroup;
@@ -21,6 +22,24 @@ pub async fn spawn(cluster: &Cluster, ranks: usize) -> SubjectGroup {
 async fn echoes(group: &SubjectGroup, runs: usize) -> Vec<f64> {
     let expected = vec![7; group.world_size()];
     timings(runs, async || assert_eq!(group.echo(7).await.unwrap(), expected)).await
+}
+
+/// This process, the group's, and their agents.
+async fn processes_of(group: &SubjectGroup) -> Vec<u32> {
+    let ranks = group.pid().await.unwrap();
+    let agents = ranks.iter().map(|&rank| status_field(rank, "PPid").unwrap() as u32);
+    Vec::from_iter(BTreeSet::from_iter(agents.chain(ranks.iter().copied()).chain([std::process::id()])))
+}
+
+/// The microseconds of CPU time that a call takes in all processes together, with a pause after each.
+async fn cost_of_echo(group: &SubjectGroup, runs: u32, pause: Duration) -> f64 {
+    let pids = processes_of(group).await;
+    let before = cpu_time(&pids);
+    for _ in 0..runs {
+        group.echo(7).await.unwrap();
+        std::thread::sleep(pause);
+    }
+    micros((cpu_time(&pids) - before) / runs)
 }
 
 pub async fn start() {
@@ -45,6 +64,8 @@ pub async fn on_running_workers(cluster: &Cluster, prefix: &str) -> [SubjectGrou
     let calls = echoes(&one, 2000).await;
     report("call_p50", calls[calls.len() / 2], "us");
     report("call_p99", calls[calls.len() * 99 / 100], "us");
+    report("call_cpu", cost_of_echo(&one, 5000, Duration::ZERO).await, "us");
+    report("call_cpu_after_pause", cost_of_echo(&one, 500, Duration::from_millis(1)).await, "us");
     let pipeline = async || {
         assert!(
             try_join_all((0..1000).map(|_| one.echo(7))).await.unwrap().iter().all(|echo| echo[..] == [7])
@@ -52,6 +73,7 @@ pub async fn on_running_workers(cluster: &Cluster, prefix: &str) -> [SubjectGrou
     };
     report("pipelined", 1e9 / median(timings(5, pipeline).await), "calls/s");
     report("fanout_4", median(echoes(&four, 1000).await), "us");
+    report("fanout_4_cpu", cost_of_echo(&four, 1000, Duration::ZERO).await, "us");
 
     let mut rng = fastrand::Rng::with_seed(1);
     let batch: Vec<f32> = (0..MIB).map(|_| rng.f32()).collect();
@@ -93,6 +115,7 @@ pub async fn on_running_workers(cluster: &Cluster, prefix: &str) -> [SubjectGrou
     assert_eq!(sixteen.pid().await.unwrap().len(), 16);
     report("spawn_16", micros(start.elapsed()) / 1e3, "ms");
     report("fanout_16", median(echoes(&sixteen, 200).await), "us");
+    report("fanout_16_cpu", cost_of_echo(&sixteen, 200, Duration::ZERO).await, "us");
     [one, four, sixteen]
 }
 
@@ -103,14 +126,6 @@ fn pss_mib(pid: u32) -> f64 {
         .find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next()?.parse::<f64>().ok())
         .unwrap()
         / 1024.0
-}
-
-/// The time that all threads of these processes have spent on a core.
-fn cpu_time(pids: &[u32]) -> Duration {
-    let threads =
-        pids.iter().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten());
-    let stats = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
-    stats.map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())).sum()
 }
 
 pub async fn run() {
@@ -169,17 +184,30 @@ pub async fn pinned() {
     report("call_p50_pinned", median(echoes(&spawn(&cluster, 1).await, 2000).await), "us");
 }
 
+async fn all_reduce(group: &SubjectGroup, prefix: &str) {
+    let pids = processes_of(group).await;
+    for (name, len, runs) in [("1", 1, 500), ("16mib", 4 * MIB, 20)] {
+        let workload = format!("{prefix}allreduce_{name}_{}", group.world_size());
+        report(&workload, micros(group.all_reduce(len, runs).await.unwrap()), "us");
+        let before = cpu_time(&pids);
+        group.all_reduce(len, 5 * runs).await.unwrap();
+        report(&format!("{workload}_cpu"), micros((cpu_time(&pids) - before) / (5 * runs + 1)), "us");
+    }
+}
+
+/// Half of the ranks are on each of two hosts.
+pub async fn collectives_between_hosts() {
+    let cluster = cluster(&[2, 4]).await;
+    let costs = spawn(&cluster, 2).await.cost_of_barrier().await.unwrap();
+    report("hosts_first_tls_cpu", micros(costs.into_iter().max().unwrap()) / 1e3, "ms");
+    all_reduce(&spawn(&cluster, 4).await, "hosts_").await;
+}
+
 pub async fn collectives() {
     let cluster = cluster(&[2, 4]).await;
     for ranks in [2, 4] {
         let group = spawn(&cluster, ranks).await;
-        for (name, len, runs) in [("1", 1, 500), ("16mib", 4 * MIB, 20)] {
-            report(
-                &format!("allreduce_{name}_{ranks}"),
-                micros(group.all_reduce(len, runs).await.unwrap()),
-                "us",
-            );
-        }
+        all_reduce(&group, "").await;
         let verdict = async || assert_eq!(group.leave_out(1).await.unwrap_err().rank(), Some(1));
         report(&format!("verdict_{ranks}"), median(timings(5, verdict).await) / 1e3, "ms");
     }

@@ -24,9 +24,11 @@ pub async fn socket() -> f64 {
 
 pub async fn run() {
     report("floor_socket", socket().await, "us");
-    for (mebibytes, runs) in [(1, 100), (64, 10)] {
+    for (mebibytes, runs) in [(1, 100), (64, 10), (1024, 3)] {
         let (source, mut target) = (vec![7_u8; mebibytes << 20], vec![1; mebibytes << 20]);
         let copy = async || std::hint::black_box(&mut target).copy_from_slice(&source);
         report(&format!("floor_memcpy_{mebibytes}mib"), median(timings(runs, copy).await), "us");
     }
+    let source = vec![7_u8; 1 << 30];
+    report("floor_memcpy_1024mib_to_new_vec", median(timings(3, async || source.clone()).await), "us");
 }

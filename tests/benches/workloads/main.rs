@@ -4,11 +4,14 @@
 
 mod calls;
 mod floors;
+mod hosts;
 mod launchers;
 mod python;
 mod ratios;
+mod remotes;
 mod serving;
 mod subject;
+mod tls;
 mod workers;
 
 use std::io::{BufRead, BufReader};
@@ -19,7 +22,6 @@ use std::time::{Duration, Instant};
 use clap::{Parser, ValueEnum};
 use rankwise::{Cluster, Config, Device, GroupConfig};
 use rankwise_tests::hosts::Hosts;
-use rankwise_tests::puppet::Program;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -33,12 +35,16 @@ enum Part {
     Collectives,
     /// A Python worker beside a Rust one. It needs the package and numpy
     Python,
-    /// Streams, `balance` and `Remote`
+    /// Streams and `balance`
     Serving,
+    /// `Remote`, and numbers inside a struct
+    Remotes,
     /// Calls from workers
     Workers,
-    /// Calls, streams and `Remote` between hosts. It needs root
+    /// Calls and collectives between hosts, beside bare TLS, and Gloo if `python` has PyTorch. It needs root
     Hosts,
+    /// `serving`, `remotes` and `workers` between hosts. It needs root
+    HostsServing,
     /// `rankwise run`, beside torchrun if that is on the path. It needs root, to keep torchrun off the network
     Launch,
     /// From the loss of a node to the next step, under both launchers. It needs root and PyTorch
@@ -46,6 +52,11 @@ enum Part {
     /// Starts four workers, for `calls` to time
     #[value(hide = true)]
     Start,
+    /// The two ends of bare TLS, for `hosts`
+    #[value(hide = true)]
+    Tls,
+    #[value(hide = true)]
+    TlsEcho,
 }
 
 #[derive(Parser)]
@@ -126,7 +137,7 @@ fn inside(mut command: Command, part: Part) -> Command {
 
 fn lines_of(part: Part) -> anyhow::Result<Vec<String>> {
     let own = std::env::current_exe()?;
-    if !matches!(part, Part::Hosts | Part::Launch | Part::Elastic) {
+    if !matches!(part, Part::Hosts | Part::HostsServing | Part::Launch | Part::Elastic) {
         let mut child = inside(Command::new(own), part).stdout(Stdio::piped()).spawn()?;
         let lines = child
             .stdout
@@ -153,15 +164,15 @@ fn lines_of(part: Part) -> anyhow::Result<Vec<String>> {
         );
         return Ok(Vec::new());
     }
-    for (count, name) in [(2, "calls"), (3, "serving"), (2, "workers")] {
-        let hosts = Hosts::new(count);
-        let _far: Vec<_> = (1..count)
-            .map(|host| Program::start(hosts.job_node(host, count, &own).env("RANKWISE_LABELS", "side=far")))
-            .collect();
-        anyhow::ensure!(
-            hosts.job_node(0, count, &own).args([name, "--inside"]).status()?.success(),
-            "{name} failed between hosts"
-        );
+    if part == Part::Hosts {
+        hosts::bare_tls(&own)?;
+        hosts::run_part(&own, 2, "calls")?;
+        hosts::run_part(&own, 3, "collectives")?;
+        hosts::gloo()?;
+    } else {
+        for (count, name) in [(3, "serving"), (3, "remotes"), (2, "workers")] {
+            hosts::run_part(&own, count, name)?;
+        }
     }
     Ok(Vec::new())
 }
@@ -170,7 +181,12 @@ fn lines_of(part: Part) -> anyhow::Result<Vec<String>> {
 async fn main() -> anyhow::Result<()> {
     let Options { mut parts, peers, inside, .. } = Options::parse();
     let is_far = std::env::var_os("RANKWISE_NNODES").is_some();
+    let prefix = if is_far { "hosts_" } else { "" };
     match (&parts[..], inside) {
+        ([Part::Tls], true) => tls::run().await,
+        ([Part::TlsEcho], true) => tls::echo().await,
+        ([Part::Collectives], true) if is_far => calls::collectives_between_hosts().await,
+        ([Part::Remotes], true) => remotes::run(prefix).await,
         ([Part::Floors], true) => floors::run().await,
         ([Part::Start], true) => calls::start().await,
         ([Part::Calls], true) if is_far => {
@@ -181,12 +197,14 @@ async fn main() -> anyhow::Result<()> {
         ([Part::Pinned], true) => calls::pinned().await,
         ([Part::Collectives], true) => calls::collectives().await,
         ([Part::Python], true) => python::run().await,
-        ([Part::Serving], true) => serving::run(is_far).await,
-        ([Part::Workers], true) => workers::run(if is_far { "hosts_" } else { "" }).await,
+        ([Part::Serving], true) => serving::run(prefix).await,
+        ([Part::Workers], true) => workers::run(prefix).await,
         _ => {
             let peers = peers.map(std::fs::read_to_string).transpose()?;
             if parts.is_empty() {
-                parts.extend(Part::value_variants().iter().filter(|part| **part != Part::Start));
+                let is_shown =
+                    |part: &&Part| part.to_possible_value().is_some_and(|value| !value.is_hide_set());
+                parts.extend(Part::value_variants().iter().filter(is_shown));
             }
             let lines = parts.into_iter().map(lines_of).collect::<anyhow::Result<Vec<_>>>()?.concat();
             peers.map_or(Ok(()), |peers| ratios::print(&lines.join("\n"), &peers))?;

@@ -1,29 +1,17 @@
-//! Streams, load balancing, and results that stay on the workers.
+//! Streams and load balancing.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rankwise_tests::processes::status_field;
+use rankwise_tests::processes::peak_mib;
 
 use crate::calls::spawn;
 use crate::{cluster, median, micros, report, timings};
 
-fn peak_mib(pid: u32) -> f64 {
-    status_field(pid, "VmHWM").unwrap() as f64 / 1024.0
-}
-
-pub async fn run(is_far: bool) {
-    let report = |workload: &str, value, unit| {
-        report(&format!("{}{workload}", if is_far { "hosts_" } else { "" }), value, unit)
-    };
-    let cluster = cluster(&[1, 2, 3, 4]).await;
-    let (one, two, three) = (spawn(&cluster, 1).await, spawn(&cluster, 2).await, spawn(&cluster, 3).await);
+pub async fn run(prefix: &str) {
+    let report = |workload: &str, value, unit| report(&format!("{prefix}{workload}"), value, unit);
+    let cluster = cluster(&[1, 4]).await;
+    let one = spawn(&cluster, 1).await;
     let (driver, worker) = (std::process::id(), one.pid().await.unwrap()[0]);
-
-    let (third, before, start) = ((1_usize << 30).div_ceil(3), peak_mib(driver), Instant::now());
-    assert_eq!(two.add(three.keep(third).await.unwrap()).await.unwrap(), 6 * third as u64);
-    report("remote_1gib", micros(start.elapsed()) / 1e3, "ms");
-    report("remote_1gib_driver_growth", peak_mib(driver) - before, "MiB");
-    futures::future::try_join(two.stop(), three.stop()).await.unwrap();
 
     let read = async |end: u64, pause_every: u64| {
         let (mut numbers, mut count) = (one.count(end).await.unwrap(), 0);

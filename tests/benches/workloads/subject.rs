@@ -2,10 +2,39 @@
 
 use std::time::{Duration, Instant};
 
-use rankwise::{Buffer, Context, Error, ReduceOp, Remote, Stream, worker};
+use rankwise::{Buffer, Context, Error, ReduceOp, Remote, Split, Stream, worker};
+use rankwise_tests::processes::cpu_time;
+use serde::{Deserialize, Serialize};
 
 #[derive(Default)]
 pub struct Subject;
+
+#[derive(Default, Serialize, Deserialize, Split)]
+pub struct Columns {
+    pub values: Vec<f32>,
+    pub labels: Vec<u32>,
+}
+
+/// Gives the number of items.
+fn read(part: &Remote<Columns>) -> Result<usize, Error> {
+    let Columns { values, labels } = part.fetch().wait()?;
+    assert!(
+        values.last().is_none_or(|value| *value == 1.5) && labels.first().is_none_or(|label| *label == 7)
+    );
+    Ok(values.len())
+}
+
+/// As [`read`].
+fn fetch(part: &Remote<Vec<u8>>) -> Result<usize, Error> {
+    let bytes = part.fetch().wait()?;
+    assert!(bytes.iter().step_by(1 << 20).all(|byte| (1..=3).contains(byte)));
+    Ok(bytes.len())
+}
+
+fn in_parts<T: Split>(whole: T, parts: usize) -> Vec<T> {
+    let len = whole.item_count().unwrap().unwrap();
+    whole.cut(&Vec::from_iter((0..parts).map(|part| len * (part + 1) / parts - len * part / parts))).unwrap()
+}
 
 fn take_time(items: Vec<Duration>) -> Vec<Duration> {
     // Asleep, so that four ranks can overlap on fewer cores.
@@ -128,6 +157,60 @@ impl Subject {
     #[function(collect = "flatten")]
     fn keep(ctx: &Context, len: usize) -> Remote<Vec<u8>> {
         Remote::new(vec![ctx.rank() as u8 + 1; len])
+    }
+
+    #[function(dispatch = "slice", collect = "sum")]
+    fn fetch_slice(part: Remote<Vec<u8>>) -> Result<usize, Error> {
+        fetch(&part)
+    }
+
+    #[function(dispatch = "balance", collect = "sum")]
+    fn fetch_chunk(part: Remote<Vec<u8>>) -> Result<usize, Error> {
+        fetch(&part)
+    }
+
+    /// Fetches so many parts, one after another.
+    #[function(execute = "first")]
+    fn fetch_in_parts(whole: Remote<Vec<u8>>, parts: usize) -> Result<usize, Error> {
+        in_parts(whole, parts).iter().map(fetch).sum()
+    }
+
+    #[function(collect = "flatten")]
+    fn keep_columns(len: usize) -> Remote<Columns> {
+        Remote::new(Columns { values: vec![1.5; len], labels: vec![7; len] })
+    }
+
+    /// Fetches so many parts, one after another.
+    #[function(execute = "first")]
+    fn read_in_parts(whole: Remote<Columns>, parts: usize) -> Result<usize, Error> {
+        in_parts(whole, parts).iter().map(read).sum()
+    }
+
+    #[function(dispatch = "slice", collect = "sum")]
+    fn read_slice(part: Remote<Columns>) -> Result<usize, Error> {
+        read(&part)
+    }
+
+    #[function(dispatch = "balance", collect = "sum")]
+    fn read_chunk(part: Remote<Columns>) -> Result<usize, Error> {
+        read(&part)
+    }
+
+    #[function]
+    fn echo_floats(values: Vec<f32>) -> Vec<f32> {
+        values
+    }
+
+    #[function]
+    fn echo_columns(columns: Columns) -> Columns {
+        columns
+    }
+
+    /// The CPU time that this process takes for a barrier.
+    #[function]
+    fn cost_of_barrier(ctx: &Context) -> Result<Duration, Error> {
+        let before = cpu_time(&[std::process::id()]);
+        ctx.comm().barrier().map(|()| cpu_time(&[std::process::id()]) - before)
     }
 
     #[function(dispatch = "slice", collect = "sum")]
