@@ -1,10 +1,11 @@
 //! Answers a driver's questions about running ranks, without holding up the agent.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use rankwise_proto::messages::agent::{Answer, Vitals};
@@ -58,6 +59,14 @@ pub(super) fn vitals(
     }
 }
 
+/// Each ask for stacks holds a clone, until they are read.
+static QUEUED: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
+
+thread_local! {
+    /// Kept while another ask is queued. Each replica has one of its own, and loading their program takes long.
+    static READER: Cell<StackReader> = Cell::default();
+}
+
 pub(super) fn stacks(
     workers: &BTreeMap<usize, Worker>,
     ranks: &[usize],
@@ -67,8 +76,9 @@ pub(super) fn stacks(
     let processes: Vec<_> = ranks.iter().filter_map(process).collect();
     // The driver gets what there is before it gives up.
     let end = Instant::now() + STACKS_TIMEOUT * 3 / 4;
+    let queued = QUEUED.clone();
     let read = STACKS.run(move || {
-        let mut reader = StackReader::default();
+        let mut reader = READER.take();
         let too_late = || {
             vec![Stack::Unreadable(
                 "its node had too many stacks to read; ask for this rank alone".to_owned(),
@@ -77,7 +87,12 @@ pub(super) fn stacks(
         let read = |(rank, pid, kind)| {
             (rank, if Instant::now() < end { reader.read(pid, kind) } else { too_late() })
         };
-        processes.into_iter().map(read).collect()
+        let stacks = processes.into_iter().map(read).collect();
+        drop(queued);
+        if Arc::strong_count(&QUEUED) > 1 {
+            READER.set(reader);
+        }
+        stacks
     });
     async { read.await.map_or_else(|cause| Answer::Refused(explained(&cause)), Answer::Stacks) }
 }
