@@ -100,7 +100,7 @@ fn a_run_reaches_every_kind_of_fault_call_and_outcome() {
 }
 
 #[test]
-fn from_ten_thousand_ranks_to_a_hundred_thousand_nothing_grows_faster_than_the_ranks() {
+fn ten_times_the_ranks_take_at_most_eleven_times_the_messages_and_work() {
     for restart in [Restart::Group, Restart::Replica] {
         let [few, many] = [10_000, 100_000].map(|ranks| {
             let mut phases = Vec::new();
