@@ -101,6 +101,23 @@ impl Hosts {
         format!("{}-{host}", self.prefix)
     }
 
+    /// The bytes that a host has received from the others so far.
+    pub fn received_by(&self, host: usize) -> usize {
+        self.network_count(host, "rx_bytes")
+    }
+
+    /// The bytes that it has sent to them.
+    pub fn sent_by(&self, host: usize) -> usize {
+        self.network_count(host, "tx_bytes")
+    }
+
+    fn network_count(&self, host: usize, name: &str) -> usize {
+        run(self.command(host, "cat").arg(format!("/sys/class/net/eth0/statistics/{name}")))
+            .trim()
+            .parse()
+            .unwrap()
+    }
+
     /// A host's address.
     pub fn address(&self, host: usize) -> String {
         if self.ipv6 {

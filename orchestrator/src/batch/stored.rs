@@ -1,7 +1,8 @@
 //! A batch that stays on its worker, and whose readers each want some of its items.
 //!
-//! Of columns of numbers, a part is copied. Any other batch need not be `Clone`, so only cutting gives one. It is left in those parts, since other readers will want
-//! theirs, and cutting the whole again for each would cost its size every time.
+//! Of columns of numbers, a part is copied. Any other batch need not be `Clone`, so only cutting gives one. It is left
+//! in those parts, since other readers will want theirs, and cutting the whole again for each would cost its size
+//! every time.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -76,7 +76,7 @@ fn ranks_connect_only_to_their_neighbours_in_the_tree() {
     let mut driver = node.puppet(&[]);
     let last = driver.bring_up(&yaml("device: GPU, ranks: 4", ""))[3].pid;
     let lanes = || {
-        let maps = std::fs::read_to_string(format!("/proc/{last}/maps")).unwrap();
+        let maps = rankwise_tests::processes::maps(last);
         let inodes = maps
             .lines()
             .filter(|line| line.contains("memfd:rankwise-lane"))

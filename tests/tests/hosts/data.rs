@@ -2,7 +2,7 @@
 
 use rankwise::ErrorKind;
 use rankwise_tests::drills::{self, Drill};
-use rankwise_tests::hosts::{Hosts, run};
+use rankwise_tests::hosts::Hosts;
 use rankwise_tests::probe::Act;
 use rankwise_tests::puppet::{Order, Program, yaml};
 use rankwise_tests::reference;
@@ -55,12 +55,8 @@ fn a_broadcast_crosses_to_a_node_once() {
     nodes[0].bring_up("device_groups: {g: {device: CPU, ranks: 8, workers: default}}");
     nodes[0].order(&Order::Act(Act::Await("x".repeat(4 << 20).into()).on(99)));
     nodes[0].order(&Order::Drill(Drill::WholeArgument));
-    let received = received_by(&hosts, 1);
+    let received = hosts.received_by(1);
     assert!((8 << 20..10 << 20).contains(&received), "{received}");
-}
-
-fn received_by(hosts: &Hosts, host: usize) -> usize {
-    run(hosts.command(host, "cat").arg("/sys/class/net/eth0/statistics/rx_bytes")).trim().parse().unwrap()
 }
 
 #[test]
@@ -81,9 +77,9 @@ fn a_broadcast_to_replicas_crosses_to_each_node_once_also_after_a_restart() {
             assert_eq!(driver.fail(&Order::Act(Act::Kill.on(3))).rank, Some(3));
             driver.order(&Order::Act(Act::Barrier));
         }
-        let before = [1, 2].map(|host| received_by(&hosts, host));
+        let before = [1, 2].map(|host| hosts.received_by(host));
         driver.order(&Order::Act(Act::Await("x".repeat(4 << 20).into()).on(99)));
-        let received = [1, 2].map(|host| received_by(&hosts, host) - before[host - 1]);
+        let received = [1, 2].map(|host| hosts.received_by(host) - before[host - 1]);
         assert!(received.iter().all(|bytes| (4 << 20..5 << 20).contains(bytes)), "{received:?}");
     }
 }
@@ -96,9 +92,9 @@ fn a_large_all_reduce_keeps_the_ranks_order_and_enters_a_node_at_most_twice() {
     let facts = nodes[0].bring_up(&yaml("device: CPU, ranks: 9", ""));
     assert_eq!(hosts_of(&facts), ["h0", "h0", "h0", "h1", "h1", "h1", "h2", "h2", "h2"]);
     nodes[0].order(&Order::Act(Act::ReduceInOrder(1_500_001)));
-    let before = received_by(&hosts, 1);
+    let before = hosts.received_by(1);
     nodes[0].order(&Order::Act(Act::Reduce(1 << 20)));
-    assert!((8 << 20..9 << 20).contains(&(received_by(&hosts, 1) - before)));
+    assert!((8 << 20..9 << 20).contains(&(hosts.received_by(1) - before)));
     let fault = nodes[0].fail(&Order::Act(Act::Reduce(1 << 20).except(4, Act::Reduce(1))));
     assert_eq!((fault.kind, fault.rank), (ErrorKind::Collective, Some(4)));
 }

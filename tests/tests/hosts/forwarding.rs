@@ -3,7 +3,7 @@
 use rankwise::ErrorKind;
 use rankwise_tests::assert_says;
 use rankwise_tests::drills::{self, Drill};
-use rankwise_tests::hosts::{Hosts, run};
+use rankwise_tests::hosts::Hosts;
 use rankwise_tests::probe::Act;
 use rankwise_tests::puppet::{Order, Program, yaml};
 use rustix::process::Signal;
@@ -35,12 +35,9 @@ fn a_broadcast_leaves_the_driver_once_and_the_loss_of_the_node_that_forwards_nam
     let mut nodes = job(&hosts);
     let driver = &mut nodes[0];
     assert_eq!(hosts_of(&driver.bring_up(&yaml("device: CPU, ranks: 4", ""))), ["h0", "h1", "h2", "h3"]);
-    let sent = || -> usize {
-        run(hosts.command(0, "cat").arg("/sys/class/net/eth0/statistics/tx_bytes")).trim().parse().unwrap()
-    };
-    let before = sent();
+    let before = hosts.sent_by(0);
     driver.order(&Order::Act(Act::Await("x".repeat(4 << 20).into()).on(99)));
-    assert!((4 << 20..5 << 20).contains(&(sent() - before)));
+    assert!((4 << 20..5 << 20).contains(&(hosts.sent_by(0) - before)));
 
     driver.order(&Order::Begin(Act::Hang));
     hosts.signal_all(1, Signal::KILL);

@@ -29,9 +29,7 @@ fn bulk_data_between_two_workers_does_not_pass_the_drivers_host() {
     let groups = "device_groups: {from: {device: GPU, ranks: [2], workers: from}, to: {device: GPU, ranks: [4, 5], workers: to}}";
     nodes[0].order(&Order::Start(groups.into()));
     nodes[0].order(&Order::HaulBetween("from".into(), "to".into(), 8 << 20));
-    let received = |host| -> u64 {
-        run(hosts.command(host, "cat").arg("/sys/class/net/eth0/statistics/rx_bytes")).trim().parse().unwrap()
-    };
+    let received = |host| hosts.received_by(host);
     assert!(
         received(0) < 1 << 20 && received(1) > 40 << 20 && received(2) > 32 << 20,
         "{:?}",

@@ -144,7 +144,7 @@ pub type MakeChunk<P> = Box<dyn FnMut(usize) -> Submission<P> + Send>;
 
 impl<P> Submission<P> {
     /// An exclusive call to the whole group, with no timeout, that takes no room in the window.
-    pub(crate) fn plain(
+    pub fn plain(
         object: ObjectId,
         action: Action,
         function: Name,

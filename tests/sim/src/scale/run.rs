@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rankwise_core::group::{
-    Blueprint, CallKey, CallKind, GroupEvent, GroupSettings, Issuer, Outcome, Part, Scheduling, Submission,
+    Blueprint, CallKey, CallKind, GroupEvent, GroupSettings, Outcome, Part, Scheduling, Submission,
 };
 use rankwise_proto::error::ErrorKind;
 use rankwise_proto::ids::{FunctionId, NodeId, ObjectId};
@@ -59,20 +59,9 @@ impl Job {
     }
 
     fn call_to_all(&self, reduces: Reduces) -> Submission<Reduces> {
-        Submission {
-            object: OBJECT,
-            action: Action::Invoke(FunctionId(0)),
-            function: "W::f".into(),
-            kind: CallKind::Once,
-            parts: Part::for_ranks(0..self.world_size, &reduces, true),
-            world_size: self.world_size,
-            size: 0,
-            scope: CollectiveScope::All,
-            scheduling: Scheduling::default(),
-            deadline: None,
-            job_losses: None,
-            issuer: Issuer::Driver,
-        }
+        let (action, parts) =
+            (Action::Invoke(FunctionId(0)), Part::for_ranks(0..self.world_size, &reduces, true));
+        Submission::plain(OBJECT, action, "W::f".into(), CallKind::Once, parts, self.world_size)
     }
 
     fn call_all(&mut self, reduces: Reduces) {
@@ -124,11 +113,10 @@ impl Job {
 
     /// During a call, which fails and names one of the node's ranks. It forwards calls if the whole group restarts.
     fn lose_node(&mut self, restart: Restart) {
-        let mut nodes =
-            self.driver.placements.iter().skip(self.world_size / 2).map(|placement| placement.node);
+        let nodes = self.driver.placements.iter().skip(self.world_size / 2).map(|placement| placement.node);
         let middle = self.driver.placements[self.world_size / 2].node;
         let is_meant = |node: &NodeId| self.driver.forwards(*node) == (restart == Restart::Group);
-        let node = nodes.by_ref().step_by(RANKS_PER_NODE).take(100).find(is_meant).unwrap_or(middle);
+        let node = nodes.step_by(RANKS_PER_NODE).take(100).find(is_meant).unwrap_or(middle);
         let key = self.driver.group.submit(self.call_to_all(false));
         self.nodes.lose(node);
         self.deliver_all();

@@ -33,11 +33,7 @@ impl<'a> Numbers<'a> {
     /// Whether `T` is such a `Vec`. The compiler works it out, and drops the code for the other case.
     #[inline]
     pub fn are<T: Any>() -> bool {
-        let own = TypeId::of::<T>();
-        macro_rules! compare {
-            ($($type:ident $kind:ident),*) => { $(own == const { TypeId::of::<Vec<$type>>() })||* };
-        }
-        for_each_number!(compare)
+        Self::have_type(TypeId::of::<T>())
     }
 
     /// `None` if the value is no such `Vec`. Like [`Self::fill`] it is not generic, or a user's crate would compile
@@ -162,6 +158,7 @@ impl<'a> Numbers<'a> {
     }
 
     /// Whether `id` is that of such a `Vec`.
+    #[inline(always)]
     pub(super) fn have_type(id: TypeId) -> bool {
         macro_rules! compare {
             ($($type:ident $kind:ident),*) => { $(id == const { TypeId::of::<Vec<$type>>() })||* };
